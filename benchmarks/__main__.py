@@ -1,0 +1,34 @@
+"""Run the benchmark's rows, and print the table."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+
+from benchmarks import rows
+from benchmarks.harness import ROOT, measure
+
+
+def all_rows():
+    modules = (f"{rows.__name__}.{module.name}" for module in pkgutil.iter_modules(rows.__path__))
+    return {row.name: row for name in modules for row in importlib.import_module(name).ROWS}
+
+
+def main():
+    known = all_rows()
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"rows: {', '.join(known)}")
+    parser.add_argument("rows", nargs="*", help="by default, all that are not opt-in")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    ROOT.mkdir(parents=True, exist_ok=True)
+    for name in arguments.rows or [name for name, row in known.items() if not row.opt_in]:
+        result = measure(known[name], arguments.runs)
+        (ROOT / f"{name}.json").write_text(json.dumps(result))
+        print(f"{name}: {result['work']}")
+        for label, seconds in result["seconds"].items():
+            print(f"  {label:24}{seconds:8.3f} s{result['peak_mb'][label]:8.0f} MB")
+        for what, measured, target, met in result["verdicts"]:
+            print(f"  {'met ' if met else 'MISS'} {what}: {measured} (target {target})", flush=True)
+
+
+main()

@@ -1,0 +1,1 @@
+"""Opening and saving: where formats and the engine meet."""

@@ -1,0 +1,37 @@
+"""Preparing a checkpoint for another container."""
+
+from __future__ import annotations
+
+from tensorgraft.api.opening import opened
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.storage import Location
+
+
+def convert(
+    checkpoint: Checkpoint,
+    *,
+    clean_names: bool = False,
+    dequantize: bool = False,
+    like: Checkpoint | Location | None = None,
+) -> Checkpoint:
+    """What `tensorgraft convert` does before `save` changes the container, dtype or sharding.
+
+    `like` is a model folder whose config and tokenizer to take, and whose names and shapes the
+    tensors must have.
+
+    >>> tg.save(tg.convert(model, like="model/"), "joined.safetensors").tensors
+    38
+    """
+    if clean_names:
+        from tensorgraft.ops import cleaning
+
+        checkpoint = cleaning.clean_names(checkpoint)
+    if dequantize:
+        from tensorgraft.ops import dequantizing
+
+        checkpoint = dequantizing.dequantize(checkpoint)
+    if like is not None:
+        from tensorgraft.models.likeness import make_like
+
+        checkpoint = make_like(checkpoint, opened(like))
+    return checkpoint

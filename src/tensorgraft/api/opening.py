@@ -1,0 +1,68 @@
+"""Getting a checkpoint: from a location, or from arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tensorgraft import formats, storage
+from tensorgraft.checkpoint import Checkpoint, Input
+from tensorgraft.errors import EditError, InputError
+from tensorgraft.storage import Location
+from tensorgraft.tensor import Literal, Tensor
+
+
+def open(source: Location, *, root: str | None = None, variant: str | None = None) -> Checkpoint:
+    """Open a file, folder, index, URL or bytes. Only headers are read, and only as needed.
+
+    `root` picks the weights inside a training checkpoint, as does `PATH::ROOT`; `variant` picks
+    a variant in a folder.
+
+    >>> len(tg.open("model/"))
+    38
+    """
+    if isinstance(source, (str, os.PathLike)):
+        source = os.fspath(source)
+        if not os.path.lexists(source):
+            path, separator, inner = source.rpartition("::")
+            if separator and "]" not in inner:  # an IPv6 address has its own double colons
+                source, root = path, inner
+        if "://" not in source and not os.path.lexists(source):
+            from tensorgraft.engine import recover
+
+            recover(source)
+    elif not isinstance(source, (bytes, bytearray, memoryview)):
+        raise InputError(f"cannot open a {type(source).__name__}; give a path, a URL or bytes")
+    return formats.read(storage.locate(source), formats.ReadOptions(root, variant))
+
+
+def opened(source: Checkpoint | Location, **options: str | None) -> Checkpoint:
+    """A checkpoint as it is, or the one at a location."""
+    return source if isinstance(source, Checkpoint) else open(source, **options)
+
+
+def from_arrays(
+    arrays: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """A checkpoint of NumPy arrays or lazy tensors. One object under two names is a tie.
+
+    >>> tg.from_arrays({"bias": np.zeros(3, "float32")})["bias"]
+    <Tensor F32 [3]>
+    """
+    tensors: dict[str, Tensor] = {}
+    wrapped: dict[int, tuple[Any, Tensor]] = {}
+    for name, array in arrays.items():
+        if not isinstance(name, str):
+            raise EditError(f"a tensor's name is a string, not {name!r}")
+        if id(array) not in wrapped:
+            try:
+                wrapped[id(array)] = array, array if isinstance(array, Tensor) else Literal(array)
+            except EditError as error:
+                raise EditError(f"{name!r} cannot be a tensor: {error}") from None
+        tensors[name] = wrapped[id(array)][1]
+    input = Input(f"<arrays at {id(tensors):#x}>", "<arrays>", "memory")
+    return Checkpoint.opened(input, tensors, metadata=dict(metadata or {}), config=config)

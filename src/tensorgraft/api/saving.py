@@ -1,0 +1,155 @@
+"""Writing a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tensorgraft import engine, formats, provenance
+from tensorgraft.api.report import Report, cast_warnings, config_changes, listing
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import OutputError, refuse
+from tensorgraft.ops.casting import cast
+from tensorgraft.ops.selection import Patterns
+from tensorgraft.plan import Plan
+from tensorgraft.tensor import work
+from tensorgraft.text import parse_size, some
+
+
+def save(
+    checkpoint: Checkpoint,
+    output: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    dtype: object = None,
+    keep_dtype: Patterns = None,
+    clamp: bool = False,
+    shard_size: int | str | None = None,
+    meta: Mapping[str, str] | None = None,
+    keep_objects: bool = False,
+    dry_run: bool = False,
+    verify: bool = True,
+    sync: bool = False,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+) -> Report:
+    """Write a checkpoint in the format that `output` names, read it back, and publish it.
+
+    >>> report = tg.save(model, "half/", dtype="fp16", shard_size="4kB")
+    >>> report.tensors, report.verified
+    (38, True)
+    """
+    output = os.fspath(output)
+    if not output:
+        raise OutputError("the name of the output is empty")
+    is_folder = formats.output_format(output) == "folder"
+    checkpoint.open_shards()
+    if not checkpoint:
+        raise OutputError(f"there are no tensors to write to {output}")
+    if dtype is not None:
+        checkpoint = cast(checkpoint, dtype, keep_dtype=keep_dtype, clamp=clamp)
+    elif keep_dtype:
+        raise OutputError("--keep-dtype needs --dtype")
+    if meta:
+        checkpoint = _with_metadata(checkpoint, meta)
+    if is_folder:
+        checkpoint = _without_stale_config(checkpoint, output)
+    size = None if shard_size is None else parse_size(shard_size)
+    plan = formats.lay_out(checkpoint, output, formats.WriteOptions(size, keep_objects))
+    if force and _replaces_input(checkpoint, output):
+        refuse(
+            f"replacing {output} would lose data; write to a new name:", plan.losses, OutputError
+        )
+    settings = engine.Settings(force, verify, sync)
+    if dry_run:
+        engine.preflight(plan, output, settings)
+        tensors = [tensor for file in plan.files for tensor in file.tensors.values()]
+        outcome = engine.Outcome(bytes_read=sum(tensor.bytes_to_read for tensor in tensors))
+    else:
+        with work.limits(jobs=jobs, memory=memory):
+            outcome = engine.run(plan, output, settings)
+    return _report(
+        checkpoint, plan, output, outcome, dry_run=dry_run, verified=verify and not dry_run
+    )
+
+
+def _with_metadata(checkpoint: Checkpoint, meta: Mapping[str, str]) -> Checkpoint:
+    if provenance.KEY in meta:
+        raise OutputError(
+            f"the metadata key {provenance.KEY!r} holds the provenance; choose another"
+        )
+    return replace(
+        checkpoint, metadata={**checkpoint.metadata, **{k: str(v) for k, v in meta.items()}}
+    )
+
+
+def _without_stale_config(checkpoint: Checkpoint, output: str) -> Checkpoint:
+    """Leave out a config that the edits have made untrue."""
+    from tensorgraft.models.consistency import check_config
+
+    opened = checkpoint.inputs[0]
+    if checkpoint.config is not None and checkpoint is not opened:
+        problems = list(check_config(checkpoint).problems)
+        if problems and opened.config is not None:
+            known = check_config(opened).problems
+            problems = [problem for problem in problems if problem not in known]
+        if problems:
+            warning = (
+                f"left out config.json, which no longer describes the tensors: {some(problems, 2)}"
+            )
+            checkpoint = replace(checkpoint, config=None, warnings=[*checkpoint.warnings, warning])
+    if checkpoint.config is None and os.path.exists(os.path.join(output, "config.json")):
+        if opened.config is not None and _replaces_input(checkpoint, output):
+            raise OutputError(
+                f"the config.json in {output} would no longer describe its weights"
+                "\n  write to a new folder; `layers` and `experts` keep a config in step"
+            )
+        warning = f"the config.json already in {output} stays, and may not describe the new weights"
+        checkpoint = replace(checkpoint, warnings=[*checkpoint.warnings, warning])
+    return checkpoint
+
+
+def _replaces_input(checkpoint: Checkpoint, output: str) -> bool:
+    location = checkpoint.input.location
+    if os.path.exists(output) and os.path.exists(location):
+        return os.path.samefile(output, location)
+    return output.rstrip("/") == location.rstrip("/")
+
+
+def _report(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    output: str,
+    outcome: engine.Outcome,
+    *,
+    dry_run: bool,
+    verified: bool,
+) -> Report:
+    tensors = [tensor for file in plan.files for tensor in file.tensors.values()]
+    old, new = checkpoint.inputs[0].config, checkpoint.config if plan.folder else None
+    input, details = checkpoint.input, dict(checkpoint.details)
+    if input.root is not None:
+        details |= {"root": input.root, "other_roots": list(input.other_roots)}
+    return Report(
+        output=output,
+        format=plan.format,
+        tensors=len(tensors) + sum(len(file.aliases) for file in plan.files),
+        bytes=sum(tensor.nbytes for tensor in tensors),
+        bytes_read=outcome.bytes_read,
+        verified=verified,
+        dry_run=dry_run,
+        files=[file.name for file in plan.files],
+        warnings=[
+            *checkpoint.warnings,
+            *plan.warnings,
+            *plan.losses,
+            *cast_warnings(outcome.tallies),
+        ],
+        config_changes=list(config_changes(old, new))
+        if old is not None and new is not None
+        else [],
+        details=details,
+        tallies=outcome.tallies,
+        listing=listing(checkpoint) if dry_run else (),
+    )

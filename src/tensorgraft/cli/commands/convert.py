@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tensorgraft.api.converting import convert
+from tensorgraft.cli.session import LOCATION, Session, subcommand
+from tensorgraft.cli.writing import Writer, writes
+
+
+@subcommand(
+    "convert",
+    "convert model/ --dtype fp16 --shard-size 2GB -o half/",
+    "convert last.ckpt --clean-names --like model/ -o tuned/",
+)
+@click.argument("src", type=LOCATION)
+@click.option("--clean-names", is_flag=True, help="Remove DDP, compile and FSDP wrappers.")
+@click.option(
+    "--like",
+    type=LOCATION,
+    metavar="FOLDER",
+    help="Take its config and tokenizer, and check against it.",
+)
+@click.option("--dequantize", is_flag=True, help="Decode NF4, scaled fp8 and GGUF blocks.")
+@writes
+def command(session: Session, writer: Writer, src: str, **options: Any) -> None:
+    """Change the container, the dtype or the sharding."""
+    writer.save(convert(session.open(src), **options))

@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+
+from tensorgraft.cli.session import LOCATION, Session, filters, subcommand
+from tensorgraft.cli.writing import Writer, writes
+from tensorgraft.ops.picking import drop
+
+
+@subcommand("drop", "drop model/ '*.mlp' -o lean.safetensors")
+@click.argument("src", type=LOCATION)
+@click.argument("patterns", metavar="PATTERN...", nargs=-1, required=True)
+@filters
+@writes
+def command(
+    session: Session,
+    writer: Writer,
+    src: str,
+    patterns: Sequence[str],
+    where: Sequence[str],
+    exclude: Sequence[str],
+) -> None:
+    """Remove the tensors that match."""
+    writer.save(drop(session.open(src), patterns, where=where, exclude=exclude))

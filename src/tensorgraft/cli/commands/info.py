@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from tensorgraft.cli import screen
+from tensorgraft.cli.session import LOCATION, Session, subcommand
+from tensorgraft.survey.info import Info, info
+from tensorgraft.text import human_count, human_size, some
+
+
+@subcommand("info", "info model/")
+@click.argument("src", type=LOCATION)
+def command(session: Session, src: str) -> None:
+    """Summarise a checkpoint, and say what is recognised in it."""
+    report = info(session.open(src))
+    session.report(report, _render, report.warnings)
+
+
+def _render(report: Info) -> None:
+    roles = (f"{role} {human_count(n)}" for role, n in report.parameters_by_role.items())
+    dtypes = (f"{dtype} {human_size(n)}" for dtype, n in report.bytes_by_dtype.items())
+    screen.say(screen.bold(report.name))
+    screen.facts(
+        [
+            ("format", report.format),
+            ("architecture", some(report.architectures)),
+            ("root", report.root),
+            ("other roots", some(report.other_roots)),
+            ("tensors", f"{report.tensors:,}"),
+            ("parameters", f"{report.parameters:,} ({human_count(report.parameters)})"),
+            ("by role", ", ".join(roles)),
+            ("size", human_size(report.bytes)),
+            ("by dtype", ", ".join(dtypes)),
+            ("shards", len(report.shards)),
+            ("ties", some(" = ".join(names) for names in report.ties)),
+            ("quantised", _brief(report.quantised)),
+            ("step", report.step),
+            ("loss", report.loss),
+            *((key.replace("_", " "), _brief(value)) for key, value in report.details.items()),
+            ("metadata", some((f"{k}={v[:60]}" for k, v in report.metadata.items()), 8)),
+            *(("provenance", _edit(edit)) for edit in report.provenance[-5:]),
+        ]
+    )
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_brief(item)}" for key, item in value.items())
+    return some(value, 12) if isinstance(value, (list, tuple)) else str(value)
+
+
+def _edit(edit: Mapping[str, Any]) -> str:
+    def column(key: str, field: str) -> str:
+        rows = edit.get(key)
+        rows = rows if isinstance(rows, list) else []
+        return some((row.get(field) for row in rows if isinstance(row, dict)), 8)
+
+    return f"{column('steps', 'op') or 'copied'} from {column('sources', 'name') or 'unknown'}"

@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import click
+
+from tensorgraft import tree
+from tensorgraft.cli import screen
+from tensorgraft.cli.session import LOCATION, Session, filters, say_root, subcommand
+from tensorgraft.survey.listing import Listed, Listing, ls
+from tensorgraft.text import counted, human_count, human_size, natural
+
+
+@subcommand("ls", "ls model/", "ls model/ '*.layers.0' --flat")
+@click.argument("src", type=LOCATION)
+@click.argument("patterns", metavar="[PATTERN]...", nargs=-1)
+@filters
+@click.option("--flat", is_flag=True, help="One line for each tensor.")
+@click.option("--by-shard", is_flag=True, help="Group the tensors by their file.")
+@click.option("--limit", type=click.IntRange(0), metavar="N", help="Show the first N tensors.")
+@click.option("--stats", is_flag=True, help="Read the values: range, mean, zeros, NaNs.")
+def command(
+    session: Session,
+    src: str,
+    patterns: Sequence[str],
+    where: Sequence[str],
+    exclude: Sequence[str],
+    flat: bool,
+    by_shard: bool,
+    limit: int | None,
+    stats: bool,
+) -> None:
+    """List tensors as a folded tree, with shapes, dtypes and sizes."""
+    checkpoint = session.open(src)
+    listing = ls(checkpoint, patterns, where=where, exclude=exclude, limit=limit)
+    if stats:
+        from tensorgraft.cli.statistics import report_stats
+
+        report_stats(session, checkpoint, listing)
+        return
+
+    def render(listing: Listing) -> None:
+        say_root(checkpoint.input.root, checkpoint.input.other_roots)
+        (_by_shard if by_shard else _flat if flat else _tree)(listing.tensors)
+        hidden = listing.matched - len(listing.tensors)
+        screen.say(
+            screen.bold(
+                f"{counted(listing.matched, 'tensor')}{f' ({hidden:,} not shown)' * bool(hidden)}, "
+                f"{human_count(listing.parameters)} parameters, {human_size(listing.bytes)}"
+            )
+        )
+
+    session.report(listing, render, listing.warnings)
+
+
+def _cells(label: str, leaf: tree.Leaf | None, size: int) -> list[screen.Cell]:
+    if leaf is None:
+        return [label, "", "", screen.dim(human_size(size) if size else "")]
+    if leaf.dtype is None:
+        return [label, screen.dim("absent")]
+    return [label, screen.dim(leaf.dtype), str(list(leaf.shape or ())), human_size(size)]
+
+
+def _leaf(row: Listed) -> tree.Leaf:
+    return tree.Leaf(row.dtype, row.shape, row.bytes or 0)
+
+
+def _tree(rows: Sequence[Listed]) -> None:
+    screen.table((_cells(*row) for row in tree.fold((r.name, _leaf(r)) for r in rows)), "<<<>")
+
+
+def _flat(rows: Sequence[Listed], indent: str = "") -> None:
+    screen.table((_cells(row.name, _leaf(row), row.bytes or 0) for row in rows), "<<<>", indent)
+
+
+def _by_shard(rows: Sequence[Listed]) -> None:
+    ordered = sorted(rows, key=lambda row: natural(row.shard or ""))
+    for shard, group in itertools.groupby(ordered, lambda row: row.shard):
+        inside = list(group)
+        size = (
+            "absent" if inside[0].dtype is None else human_size(sum(r.bytes or 0 for r in inside))
+        )
+        screen.say(screen.bold(f"{shard}: {counted(len(inside), 'tensor')}, {size}"))
+        _flat(inside, "  ")

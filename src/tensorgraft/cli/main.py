@@ -1,0 +1,93 @@
+"""The `tensorgraft` command. A subcommand's module is imported only when it is asked for."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from tensorgraft import __version__
+from tensorgraft.cli import screen
+from tensorgraft.errors import Error
+from tensorgraft.text import did_you_mean
+
+# Each module has a `command`.
+SECTIONS = {
+    "Look": ("ls", "info", "hash", "check", "diff"),
+    "Edit": ("extract", "convert", "graft", "drop", "rename", "layers", "experts"),
+    "Port": ("run", "match"),
+    "Adapters and parts": ("lora", "factors", "domains"),
+}
+COMMANDS = [name for names in SECTIONS.values() for name in names]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
+        command: click.Command = importlib.import_module(
+            f"tensorgraft.cli.commands.{cmd_name}"
+        ).command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{n:7}", c.get_short_help_str(66)) for n, c in commands.items() if c]
+                )
+
+
+@click.group(
+    "tensorgraft",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
+    epilog="\b\nExample:\n  tensorgraft extract hf://openai/whisper-tiny 'model.encoder'",
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """Surgery on model checkpoints, without loading the model and without torch.
+
+    Exit codes: 0 done, 1 a check or comparison found something, 2 error, 130 interrupted.
+    """
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run a command line and return its exit code."""
+    try:
+        code = cli.main(arguments, "tensorgraft", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except Error as error:
+        screen.complain("error", str(error))
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        screen.complain("error", "interrupted")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return code if isinstance(code, int) else 0
+
+
+def main() -> None:
+    # A header is many small objects that all live until the end; scanning them gains nothing.
+    gc.set_threshold(1_000_000)
+    # BLAS runs on the thread that calls it, so its own pool would only slow the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = run()
+    gc.freeze()
+    sys.exit(code)

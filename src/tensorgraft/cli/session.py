@@ -1,0 +1,129 @@
+"""What every command shares: opening inputs, and giving its report as text or JSON."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import click
+
+from tensorgraft.api import opening
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.cli import screen
+from tensorgraft.cli.progress import progress_bar
+from tensorgraft.errors import Error, Findings
+from tensorgraft.tensor import work
+from tensorgraft.text import counted, some
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+AnyReport = TypeVar("AnyReport")
+
+# A path or URL; its type only turns on the shell's completion of file names.
+LOCATION = click.Path(readable=False)
+
+
+class Session:
+    """The first argument of every command."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.json, self.quiet = options.pop("json"), options.pop("quiet")
+        self.root, self.variant = options.pop("root"), options.pop("variant")
+        self.jobs, self.memory = options.pop("jobs"), options.pop("memory")
+        self.running = ExitStack()
+
+    def open(self, location: str) -> Checkpoint:
+        """The main input, to which --root and --variant apply."""
+        return opening.open(location, root=self.root, variant=self.variant)
+
+    def open_other(self, location: str) -> Checkpoint:
+        """A second input, which takes its root as `PATH::ROOT`."""
+        return opening.open(location)
+
+    def report(
+        self, report: AnyReport, render: Callable[[AnyReport], None], warnings: Iterable[str] = ()
+    ) -> None:
+        """Print a report. Warnings go to stderr even with -q."""
+        self.running.close()
+        for warning in warnings:
+            screen.complain("warning", warning)
+        if self.json:
+            screen.print_json(report)
+        elif not self.quiet:
+            render(report)
+
+    def conclude(self, findings: Findings, success: str) -> int:
+        """Print what a check found, and return its exit code."""
+
+        def render(findings: Findings) -> None:
+            if not findings.ok:
+                screen.say(screen.bold(f"{counted(len(findings.problems), 'problem')}:"))
+            for problem in findings.problems:
+                screen.say("  " + problem.replace("\n", "\n  "))
+            if sizes := findings.details.get("sizes"):
+                screen.say("sizes: " + ", ".join(f"{name}={size}" for name, size in sizes.items()))
+            if findings.ok:
+                screen.say(success)
+
+        self.report(findings, render, findings.warnings)
+        return 0 if findings.ok else 1
+
+
+def say_root(root: str | None, others: Sequence[str]) -> None:
+    """Say which weights of a training checkpoint were taken."""
+    if root:
+        rest = f"; --root picks another: {some(others)}" if others else ""
+        screen.say(f"took the weights under {root!r}{rest}")
+
+
+def options(*decorators: Decorator) -> Decorator:
+    """Several click options as one decorator, listed in the help in this order."""
+    return lambda function: functools.reduce(lambda f, add: add(f), reversed(decorators), function)
+
+
+filters = options(
+    click.option("--where", multiple=True, metavar="PATTERN", help="Only what also matches this."),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Not what matches this."),
+)
+
+_common = options(
+    click.option("--root", metavar="PATH", help="Which weights of a training checkpoint to take."),
+    click.option("--variant", metavar="NAME", help="Which variant of a folder, such as fp16."),
+    click.option("-j", "--jobs", type=click.IntRange(1, 1024), metavar="N", help="Threads."),
+    click.option("--memory", metavar="SIZE", help="Memory for blocks.  [default: 256MB]"),
+    click.option("--json", is_flag=True, help="Print the report as one JSON object."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
+)
+
+
+def subcommand(name: str, *examples: str) -> Callable[[Function], click.Command]:
+    """Make a command of a function that takes a Session first, and may return an exit code.
+
+    Each example is a command line without the leading `tensorgraft`.
+    """
+
+    def decorate(function: Function) -> click.Command:
+        own = function.__dict__.pop("__click_params__", [])
+
+        @functools.wraps(function)
+        def callback(**given: Any) -> Any:
+            session = Session(given)
+            try:
+                with session.running as running:
+                    progress = running.enter_context(progress_bar(not session.quiet))
+                    with work.limits(jobs=session.jobs, memory=session.memory, progress=progress):
+                        return function(session, **given)
+            except Error as error:
+                if session.json:
+                    screen.print_json({"error": str(error)})
+                raise
+
+        _common(callback).__dict__["__click_params__"] += own
+        lines = "".join(f"\n  tensorgraft {example}" for example in examples)
+        return click.command(name, epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")(
+            callback
+        )
+
+    return decorate

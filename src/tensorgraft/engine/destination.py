@@ -1,0 +1,89 @@
+"""Which local outputs may be written, decided before any byte is."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from tensorgraft.errors import OutputError
+from tensorgraft.plan import Plan
+from tensorgraft.text import human_size
+
+_CACHE_LAYOUT = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs|refs)(/|$)")
+
+
+def resolve(output: str) -> str:
+    """The absolute path of an output. If that is a link, it is the link and not its target."""
+    parent, name = os.path.split(os.path.expanduser(output).rstrip(os.sep) or os.sep)
+    if name in (".", ".."):
+        return os.path.realpath(os.path.join(parent, name))
+    return os.path.join(os.path.realpath(parent), name)
+
+
+def is_occupied(path: str) -> bool:
+    if os.path.isdir(path) and not os.path.islink(path):
+        return bool(os.listdir(path))
+    return os.path.lexists(path)
+
+
+def files_in(folder: str) -> Iterator[str]:
+    """The relative names of everything under a folder; a linked folder counts as one file."""
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        for name in (*files, *links):
+            yield os.path.relpath(os.path.join(parent, name), folder)
+
+
+def check_place(output: str, plan: Plan, force: bool) -> None:
+    path = resolve(output)
+    if _in_hub_cache(path):
+        raise OutputError(f"{output} is in the Hugging Face cache, which is never written")
+    if plan.folder and _is_within(os.getcwd(), path):
+        raise OutputError(f"{output} is or holds the working directory; name a folder of its own")
+    if plan.folder and os.path.ismount(path):
+        raise OutputError(
+            f"{output} is a mount point, which cannot be replaced; name a folder in it"
+        )
+    for name in plan.conflicts:
+        if os.path.lexists(os.path.join(os.path.dirname(path), name)):
+            raise OutputError(
+                f"{output} would lie beside {name}, and a loader would silently take one of them"
+                "\n  write the whole folder, or choose another name"
+            )
+    if os.path.exists(path) and os.path.isdir(path) != bool(plan.folder):
+        found, wanted = ("file", "folder") if plan.folder else ("folder", "file")
+        raise OutputError(f"{output} is a {found}, and this output is a {wanted}")
+    if not is_occupied(path):
+        return
+    if not force:
+        raise OutputError(f"{output} already exists; use --force to replace it")
+    if plan.folder and os.path.isdir(path) and os.listdir(path):
+        if not any(map(plan.folder.is_model, files_in(path))):
+            raise OutputError(f"{output} holds no model, so --force will not replace it")
+
+
+def check_space(output: str, size: int) -> None:
+    folder = os.path.dirname(resolve(output))
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise OutputError(
+            f"not enough space for {output}: it needs {human_size(size)}, "
+            f"and {human_size(free)} is free"
+        )
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return os.path.commonpath([path, folder]) == folder
+
+
+def _in_hub_cache(path: str) -> bool:
+    home = os.environ.get("HF_HOME") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
+    )
+    cache = os.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub")
+    cache = os.path.realpath(os.path.expanduser(cache))
+    return _is_within(path, cache) or bool(_CACHE_LAYOUT.search(path))

@@ -1,0 +1,20 @@
+"""What a file holds besides its tensors and plain metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Envelope:
+    """The rest of a file, which only its own format can write back."""
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        """Its top-level values that are plain data, such as `step`, `loss` and `config`."""
+        raise NotImplementedError
+
+    @property
+    def contents(self) -> list[str]:
+        """The names of all that it holds, for saying what another format leaves out."""
+        return list(self.facts)

@@ -1,0 +1,73 @@
+"""The errors that tensorgraft raises, and the findings that its checks return."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_PROBLEMS_SHOWN = 20
+
+
+class Error(Exception):
+    """The base of every error that tensorgraft raises."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+
+class InputError(Error):
+    """An input is missing or unreachable, or changed after it was opened."""
+
+
+class FormatError(InputError):
+    """An input is damaged, or is not a checkpoint that tensorgraft reads."""
+
+
+class PatternError(Error):
+    """A pattern is malformed or matches nothing."""
+
+
+class MissingTensorError(PatternError, KeyError):
+    """A checkpoint has no tensor of that name."""
+
+
+class EditError(Error):
+    """An operation cannot be done as asked, or its result would be wrong."""
+
+
+class OutputError(Error):
+    """A write was refused or failed. Whatever was at the output is still there."""
+
+
+class VerificationError(OutputError):
+    """What was read back is not what was written."""
+
+
+def refuse(title: str, problems: Sequence[str], error: type[Error] = EditError) -> None:
+    """Raise one error that lists all the problems, if there are any."""
+    if problems:
+        lines = list(problems[:_PROBLEMS_SHOWN])
+        if len(problems) > len(lines):
+            lines.append(f"and {len(problems) - len(lines):,} more")
+        raise error("\n  ".join([title, *lines]))
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a check found. Problems fail it; warnings do not."""
+
+    problems: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __add__(self, other: Findings) -> Findings:
+        return Findings(
+            [*self.problems, *other.problems],
+            [*self.warnings, *other.warnings],
+            {**self.details, **other.details},
+        )

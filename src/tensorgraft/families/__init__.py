@@ -1,0 +1,1 @@
+"""What tensorgraft knows of model families, as tables."""

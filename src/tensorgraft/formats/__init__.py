@@ -1,0 +1,77 @@
+"""File formats. Each is two functions: `read` a checkpoint, and `lay_out` a plan for one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from typing import Any
+
+from tensorgraft import storage
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import InputError, OutputError
+from tensorgraft.formats.detection import detect
+from tensorgraft.formats.options import ReadOptions, WriteOptions
+from tensorgraft.plan import Plan
+from tensorgraft.storage import Folder, Source
+from tensorgraft.text import did_you_mean
+
+__all__ = ["ReadOptions", "WriteOptions", "lay_out", "output_format", "read"]
+
+SUFFIXES = {
+    ".safetensors": "safetensors",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+    ".bin": "pytorch",
+    ".ckpt": "pytorch",
+    ".gguf": "gguf",
+    ".npz": "npz",
+}
+_FOREIGN = re.compile(
+    r"\.(onnx|h5|hdf5|keras|msgpack|ot|pb|tflite|mlmodel|npy|pkl|pickle|ggml|distcp|sft|st"
+    r"|json|toml|ya?ml|txt|zip|tar|gz)"
+)
+_TAKES_ROOT = ("pytorch", "dcp", "folder")
+_TAKES_VARIANT = ("folder", "diffusers")
+
+
+def _module(format: str) -> Any:
+    return importlib.import_module(f"tensorgraft.formats.{format}")
+
+
+def read(place: Source | Folder, options: ReadOptions) -> Checkpoint:
+    """The checkpoint in a file or folder, in whichever format its content shows."""
+    format = detect(place)
+    if options.root is not None and format not in _TAKES_ROOT:
+        raise InputError(f"{place.location} has one set of weights, so it has no {options.root!r}")
+    if options.variant is not None and format not in _TAKES_VARIANT:
+        raise InputError(f"{place.location} is not a model folder, so it has no variants")
+    if format == "index" and isinstance(place, Source):
+        return _module("folder").read_index(storage.beside(place), place)  # type: ignore[no-any-return]
+    checkpoint: Checkpoint = _module(format).read(place, options)
+    return checkpoint
+
+
+def output_format(output: str) -> str:
+    """The format that an output's name asks for."""
+    suffix = os.path.splitext(output)[1].lower()
+    if suffix in SUFFIXES:
+        return SUFFIXES[suffix]
+    near = re.fullmatch(r"\.(s[a-z]{2,4}[-_]?tens?[a-z]{1,5}|g{1,3}uf{1,2}|ck?pk?t|chkpt)", suffix)
+    if near or _FOREIGN.fullmatch(suffix):
+        raise OutputError(
+            f"cannot write {suffix!r} files{did_you_mean(suffix, SUFFIXES) if near else ''}"
+            f"\n  use {', '.join(SUFFIXES)}, or end the name with / for a folder"
+        )
+    return "folder"
+
+
+def lay_out(checkpoint: Checkpoint, output: str, options: WriteOptions) -> Plan:
+    """The plan for writing a checkpoint under this name."""
+    format = output_format(output)
+    if options.shard_size is not None and format != "folder":
+        raise OutputError(f"--shard-size needs a folder as the output, not {output}")
+    if format == "folder" and checkpoint.input.format == "diffusers":
+        format = "diffusers"
+    plan: Plan = _module(format).lay_out(checkpoint, os.path.basename(output), options)
+    return plan

@@ -1,0 +1,85 @@
+"""Telling a format from its content, and naming the things that are not checkpoints."""
+
+from __future__ import annotations
+
+import re
+
+from tensorgraft.errors import FormatError
+from tensorgraft.storage import Folder, Source
+
+_HEAD_BYTES = 512
+_FETCH = "download it again, for example with `hf download`"
+
+_IMPOSTORS = (
+    (
+        rb"version https://git-lfs",
+        "is a Git LFS pointer, not the file itself\n  run `git lfs pull` in its repository",
+    ),
+    (
+        rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
+        "is an HTML or XML page, probably an error or sign-in page saved in its place"
+        f"\n  {_FETCH}, with a token if the model is gated",
+    ),
+    (rb"\x89HDF", "is a Keras or HDF5 file, which tensorgraft does not read"),
+    (rb"\x93NUMPY", "is a single NumPy array; tensorgraft reads .npz archives"),
+    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ", "is compressed; unpack it first"),
+    (rb"(?s).{257}ustar", "is a tar archive; unpack it first"),
+    (
+        rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a\x42]",
+        "is an ONNX model, which tensorgraft does not read",
+    ),
+)
+_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding")
+
+
+def detect(place: Source | Folder) -> str:
+    """The name of the format's module, or `index`."""
+    return _folder_format(place) if isinstance(place, Folder) else _file_format(place)
+
+
+def _folder_format(folder: Folder) -> str:
+    if "model_index.json" in folder.files:
+        return "diffusers"
+    names = [name for name in folder.files if "/" not in name]
+    if any(name.endswith((".metadata", ".distcp")) for name in names):
+        return "dcp"
+    if any(name in _ORBAX_FILES for name in names):
+        raise FormatError(
+            f"{folder.location} is an Orbax checkpoint, which tensorgraft does not read"
+        )
+    return "folder"
+
+
+def _file_format(source: Source) -> str:
+    head = source.read(0, min(source.size, _HEAD_BYTES))
+    if not head:
+        raise FormatError(f"{source.location} is empty, as after a failed download\n  {_FETCH}")
+    # A safetensors file starts with any number at all, so it is ruled in first.
+    if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"):
+        return "safetensors"
+    if head.startswith(b"GGUF"):
+        return "gguf"
+    if head.startswith(b"PK"):
+        return _zip_format(source, head)
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return "pytorch"
+    for signature, what in _IMPOSTORS:
+        if re.match(signature, head):
+            raise FormatError(f"{source.location} {what}")
+    if head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{"):
+        return "index"
+    if not head.strip(b"\0"):
+        raise FormatError(
+            f"{source.location} starts with zeros, as after a failed download\n  {_FETCH}"
+        )
+    raise FormatError(
+        f"{source.location} is not a safetensors, PyTorch, GGUF or .npz file: "
+        f"it starts with {head[:24]!r}"
+    )
+
+
+def _zip_format(source: Source, head: bytes) -> str:
+    first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    if first in (b"metadata.json", b"config.json"):
+        raise FormatError(f"{source.location} is a Keras model, which tensorgraft does not read")
+    return "npz" if first.endswith(b".npy") or head.startswith(b"PK\x05\x06") else "pytorch"

@@ -1,0 +1,135 @@
+"""Laying a checkpoint out as a folder, keeping its shard boundaries."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from tensorgraft import provenance
+from tensorgraft.checkpoint import Checkpoint, Entry
+from tensorgraft.formats import naming, safetensors
+from tensorgraft.formats.folder.reading import CONFIG
+from tensorgraft.formats.options import WriteOptions, envelope_losses
+from tensorgraft.jsontext import pretty
+from tensorgraft.plan import FolderRules, OutputFile, Plan, end_to_end
+from tensorgraft.storage import Extent, Source
+from tensorgraft.tensor import Tensor
+from tensorgraft.text import natural
+
+Shard = dict[str, Tensor]
+
+
+def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
+    stem, variant = checkpoint.input.stem, checkpoint.input.variant
+    entries = _without_implied(checkpoint)
+    if options.shard_size is None:
+        shards = _as_before(entries)
+    else:
+        shards = [(None, shard) for shard in _by_size(entries, options.shard_size)]
+    metadata = dict(checkpoint.metadata)
+    weights = [
+        _shard_file(checkpoint, metadata, file_name, old_name, tensors)
+        for file_name, (old_name, tensors) in zip(
+            naming.shard_names(stem, variant, len(shards)), shards, strict=True
+        )
+    ]
+    files = [*weights, *_side_files(checkpoint)]
+    files.append(small_file(provenance.FILE, pretty(provenance.record(checkpoint))))
+    if len(weights) > 1:
+        files.append(small_file(naming.index_name(stem, variant), pretty(_index(weights))))
+    rules = FolderRules(_is_model, partial(_is_old_weights, stem, variant))
+    return Plan("safetensors", files, rules, losses=envelope_losses(checkpoint))
+
+
+def small_file(name: str, content: bytes | Source) -> OutputFile:
+    piece = content if isinstance(content, bytes) else Extent(content, 0, content.size)
+    return OutputFile(name, end_to_end([piece]))
+
+
+def _without_implied(checkpoint: Checkpoint) -> dict[str, Entry]:
+    implied = {
+        tie.name
+        for tie in checkpoint.config_ties
+        if tie.name in checkpoint and checkpoint[tie.name] is checkpoint[tie.embedding]
+    }
+    return {name: entry for name, entry in checkpoint.stored.items() if name not in implied}
+
+
+def _as_before(entries: Mapping[str, Entry]) -> list[tuple[str | None, Shard]]:
+    shards: dict[str, Shard] = {}
+    current = next((entry.shard for entry in entries.values() if entry.shard), "")
+    for name, entry in entries.items():
+        current = entry.shard or current
+        shards.setdefault(current, {})[name] = entry.tensor
+    return [(name, shards[name]) for name in sorted(shards, key=natural)]
+
+
+def _by_size(entries: Mapping[str, Entry], limit: int) -> Iterator[Shard]:
+    """Shards of at most `limit` bytes of tensors; a larger tensor gets a shard of its own."""
+    shard: Shard = {}
+    size = 0
+    for _, tensors in _as_before(entries):
+        for name, tensor in tensors.items():
+            if shard and size + tensor.nbytes > limit:
+                yield shard
+                shard, size = {}, 0
+            shard[name] = tensor
+            size += tensor.nbytes
+    yield shard
+
+
+def _shard_file(
+    checkpoint: Checkpoint,
+    metadata: Mapping[str, str],
+    name: str,
+    old_name: str | None,
+    tensors: Shard,
+) -> OutputFile:
+    shards = checkpoint.input.shards
+    if shards is None:
+        return safetensors.lay_out_file(name, tensors, metadata, checkpoint.inputs[0])
+    original = shards.opened.get(old_name or "")
+    if original is not None:
+        shared = set(checkpoint.inputs[0].metadata)
+        metadata = {**{k: v for k, v in original.metadata.items() if k not in shared}, **metadata}
+    return safetensors.lay_out_file(name, tensors, metadata, original)
+
+
+def _side_files(checkpoint: Checkpoint) -> Iterator[OutputFile]:
+    if checkpoint.config is not None:
+        config = {k: v for k, v in checkpoint.config.items() if k != "transformers_weights"}
+        opened = checkpoint.inputs[0]
+        same = config == opened.config and CONFIG in opened.files
+        yield small_file(
+            CONFIG, _portable(opened.files[CONFIG], config) if same else pretty(config)
+        )
+    for name, source in checkpoint.files.items():
+        if name != CONFIG:
+            yield small_file(name, source)
+
+
+def _portable(source: Source, config: Mapping[str, Any]) -> bytes:
+    """The config's own bytes, unless they have a byte-order mark, which loaders reject."""
+    data = source.read()
+    return data if data.lstrip().startswith(b"{") and b"\0" not in data else pretty(config)
+
+
+def _index(shards: Collection[OutputFile]) -> dict[str, Any]:
+    tensors = [tensor for shard in shards for tensor in shard.tensors.values()]
+    return {
+        "metadata": {
+            "total_parameters": sum(tensor.size for tensor in tensors),
+            "total_size": sum(tensor.nbytes for tensor in tensors),
+        },
+        "weight_map": {name: shard.name for shard in shards for name in shard.tensors},
+    }
+
+
+def _is_model(name: str) -> bool:
+    return "/" not in name and naming.holds_weights(name)
+
+
+def _is_old_weights(stem: str, variant: str | None, name: str) -> bool:
+    file = naming.parse(name)
+    return file is not None and (naming.STEMS[file.stem], file.variant) == (stem, variant)

@@ -1,0 +1,185 @@
+"""safetensors: the length of a JSON header, the header, then every tensor's bytes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tensorgraft import provenance
+from tensorgraft.checkpoint import Checkpoint, Input
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import FormatError, OutputError, refuse
+from tensorgraft.formats import naming
+from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
+from tensorgraft.plan import OutputFile, Plan, end_to_end
+from tensorgraft.storage import Extent, Source
+from tensorgraft.tensor import Stored, Tensor
+from tensorgraft.text import some
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_AXES = 32
+METADATA = "__metadata__"
+
+DTYPES = {
+    name: DType(name)
+    for name in (
+        *("BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "BF16", "F32"),
+        *("F64", "C64", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"),
+        *("F4", "F6_E2M3", "F6_E3M2"),
+    )
+}
+
+
+def read(source: Source, options: ReadOptions) -> Checkpoint:
+    tensors, metadata = _parse(source)
+    history = provenance.history(metadata.pop(provenance.KEY, None))
+    input = Input.of(source, "safetensors")
+    return Checkpoint.opened(input, tensors, metadata=metadata, history=history)
+
+
+def read_tensors(source: Source) -> Mapping[str, Tensor]:
+    return _parse(source)[0]
+
+
+def _parse(source: Source) -> tuple[dict[str, Stored], dict[str, str]]:
+    length = int.from_bytes(source.read(0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"{source.location} claims a header of {length:,} bytes; "
+            f"the limit is {MAX_HEADER_BYTES:,}"
+        )
+    try:
+        header = json.loads(source.read(8, length).decode())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"the header of {source.location} is not valid JSON: {error}") from None
+    if not isinstance(header, dict):
+        raise FormatError(f"the header of {source.location} is not a JSON object")
+    metadata = header.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise FormatError(f"the metadata of {source.location} is not a table of strings")
+    tensors, checked = {}, {}
+    spans = []
+    for name, entry in header.items():
+        try:
+            begin, end = entry["data_offsets"]
+            # Models repeat a few shapes many times, so each is checked once.
+            kind = (entry["dtype"], end - begin, *entry["shape"])
+            if kind not in checked or type(begin) is not int:
+                checked[kind] = _dtype_and_shape(entry)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = error if type(error) is _Invalid else "it needs dtype, shape and data_offsets"
+            raise FormatError(f"{source.location}: {name!r} is malformed: {reason}") from None
+        tensors[name] = Stored(source, 8 + length + begin, *checked[kind])
+        spans.append((begin, end, name))
+    _check_coverage(source, 8 + length, sorted(spans))
+    return tensors, metadata
+
+
+class _Invalid(ValueError):
+    pass
+
+
+def _dtype_and_shape(entry: Mapping[str, Any]) -> tuple[DType, tuple[int, ...]]:
+    dtype, shape, offsets = DTYPES.get(entry["dtype"]), entry["shape"], entry["data_offsets"]
+    if dtype is None:
+        raise _Invalid(f"{entry['dtype']!r} is not a safetensors dtype")
+    if not isinstance(shape, list) or len(shape) > MAX_AXES:
+        raise _Invalid(f"its shape is not a list of at most {MAX_AXES} sizes")
+    if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, *offsets)):
+        raise _Invalid("its shape and offsets must be whole numbers, and not negative")
+    if math.prod(filter(None, shape)) >= 2**59:
+        raise _Invalid(f"its shape {shape} is too large")
+    blocks, spare = divmod(math.prod(shape), dtype.block)
+    if spare or blocks * dtype.itemsize != offsets[1] - offsets[0]:
+        size = "part of a byte" if spare else f"{blocks * dtype.itemsize:,} bytes"
+        raise _Invalid(
+            f"{dtype} {shape} takes {size}; its offsets give {offsets[1] - offsets[0]:,}"
+        )
+    return dtype, tuple(shape)
+
+
+def _check_coverage(source: Source, start: int, spans: list[tuple[int, int, str]]) -> None:
+    position = 0
+    for begin, end, name in spans:
+        if begin != position:
+            fault = "leaves a hole before it" if begin > position else "overlaps other bytes"
+            raise FormatError(f"{source.location}: {name!r} {fault}, at data offset {begin:,}")
+        position = end
+    if start + position != source.size:
+        cut = [name for _, end, name in spans if start + end > source.size]
+        fault = "is cut short" if cut else "has trailing bytes"
+        raise FormatError(
+            f"{source.location} {fault}: expected {start + position:,} bytes, "
+            f"found {source.size:,}\n  "
+            + (f"tensors affected: {some(cut)}" if cut else "no tensor covers the extra bytes")
+            + "\n  download or copy it again"
+        )
+
+
+def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
+    record = json.dumps(provenance.record(checkpoint), separators=(",", ":"))
+    file = lay_out_file(name, dict(checkpoint), {**checkpoint.metadata, provenance.KEY: record})
+    losses = envelope_losses(checkpoint)
+    return Plan("safetensors", [file], losses=losses, conflicts=naming.indexes_hidden_by(name))
+
+
+def lay_out_file(
+    name: str,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    original: Checkpoint | None = None,
+) -> OutputFile:
+    """One file. It keeps the header of `original` if that still describes it."""
+    unfit = [f"{n!r} is {t.dtype}" for n, t in tensors.items() if t.dtype not in DTYPES]
+    refuse(
+        "safetensors cannot hold these dtypes; for GGUF types, use --dequantize:",
+        unfit,
+        OutputError,
+    )
+    if METADATA in tensors:
+        raise OutputError(f"safetensors reserves the name {METADATA!r}; rename that tensor")
+    metadata = {"format": "pt", **metadata}
+    if original is not None and (kept := _same_header(original, tensors, metadata)):
+        return OutputFile(
+            name, end_to_end([kept[0], *((n, tensors[n]) for n in kept[1])]), read_tensors
+        )
+    # With the widest dtypes first and the header padded to 8, every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -_alignment(item[1].dtype))
+    header: dict[str, Any] = {METADATA: dict(sorted(metadata.items())), **tensors}
+    offset = 0
+    for key, tensor in ordered:
+        span = (offset, offset := offset + tensor.nbytes)
+        header[key] = {"dtype": tensor.dtype.value, "shape": tensor.shape, "data_offsets": span}
+    try:
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise OutputError(f"a name or the metadata of {name} is not valid Unicode") from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise OutputError(
+            f"the header of {name} would be too large; write a folder with --shard-size"
+        )
+    return OutputFile(
+        name, end_to_end([len(text).to_bytes(8, "little") + text, *ordered]), read_tensors
+    )
+
+
+def _alignment(dtype: DType) -> int:
+    return 1 if dtype.packed else dtype.itemsize
+
+
+def _same_header(
+    original: Checkpoint, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+) -> tuple[Extent, list[str]] | None:
+    """The original's header and its names in the order of their bytes, if it can be kept."""
+    if original.input.format != "safetensors" or original.history or original.metadata != metadata:
+        return None
+    old = {n: e.tensor for n, e in original.entries.items() if isinstance(e.tensor, Stored)}
+    if not old or old.keys() != tensors.keys():
+        return None
+    if any((t.dtype, t.shape) != (tensors[n].dtype, tensors[n].shape) for n, t in old.items()):
+        return None
+    names = sorted(old, key=lambda name: (old[name].offset, old[name].nbytes))
+    return Extent(old[names[0]].source, 0, old[names[0]].offset), names

@@ -1,0 +1,72 @@
+"""Changing the dtype of floating tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import EditError
+from tensorgraft.ops.selection import Patterns, choose, listed, transformed
+from tensorgraft.tensor import Tensor, casting
+from tensorgraft.text import counted, some
+
+CONFIG_KEYS = ("dtype", "torch_dtype")
+
+
+def cast(
+    checkpoint: Checkpoint,
+    dtype: object,
+    *patterns: Patterns,
+    keep_dtype: Patterns = None,
+    clamp: bool = False,
+) -> Checkpoint:
+    """Cast the floating tensors, or those that match, as torch would. The config follows.
+
+    Integers, booleans and quantised weights keep their bytes. A finite value that would become
+    infinite is an error when it is read, unless `clamp` is given.
+
+    >>> tg.cast(model, "fp32", keep_dtype="*norm")["model.embed_tokens.weight"].dtype
+    F32
+    """
+    target = DType.parse(dtype)
+    if target not in casting.TARGETS:
+        raise EditError(f"cannot cast to {target}; the choices are fp32, fp16 and bf16")
+    given = {"patterns": listed(*patterns), "keep_dtype": listed(keep_dtype)}
+    chosen = dict(choose(checkpoint, given["patterns"], whole_groups=False).entries)
+    if given["keep_dtype"]:
+        # Keeping one side of a tie keeps the other, since they are one parameter.
+        kept = choose(checkpoint, given["keep_dtype"], whole_groups=False).entries
+        spared = {entry.tensor for entry in kept.values()}
+        chosen = {name: entry for name, entry in chosen.items() if entry.tensor not in spared}
+    skipped: dict[str, None] = {}
+
+    def change(name: str, tensor: Tensor) -> Tensor:
+        if group := checkpoint.groups.get(name):
+            skipped[group.weight] = None
+        elif tensor.dtype.packed:
+            skipped[name] = None
+        elif tensor.dtype.floating:
+            return casting.cast(tensor, target, clamp=clamp, name=repr(name))
+        return tensor
+
+    entries = transformed(checkpoint, chosen, change, "cannot cast:")
+    left = f"the cast skipped {counted(len(skipped), 'quantised weight')}: {some(skipped, 2)}"
+    config = checkpoint.config
+    if config is not None and (not given["patterns"] or len(chosen) == len(entries)):
+        config = with_dtype(config, target)
+    step = {"op": "cast", "dtype": target, **given, "clamp": clamp}
+    return checkpoint.edit(step, entries, config=config, warnings=[left] if skipped else [])
+
+
+def with_dtype(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """The config, and those of its towers, with every dtype that they state replaced."""
+
+    def updated(key: str, value: Any) -> Any:
+        if key in CONFIG_KEYS and isinstance(value, str):
+            return dtype.long_name
+        is_tower = isinstance(value, Mapping) and "quantiz" not in key
+        return with_dtype(value, dtype) if is_tower else value
+
+    return {key: updated(key, value) for key, value in config.items()}

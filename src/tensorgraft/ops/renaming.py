@@ -1,0 +1,81 @@
+"""Giving tensors other names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import MissingTensorError, PatternError, refuse
+from tensorgraft.families import quantised
+from tensorgraft.ops.selection import Patterns, collected, listed, unmatched
+from tensorgraft.pattern import Pattern, Rule, Template
+from tensorgraft.text import did_you_mean, some
+
+
+def rename(
+    checkpoint: Checkpoint,
+    *rules: Patterns | Mapping[str, str],
+    table: Mapping[str, str] | None = None,
+) -> Checkpoint:
+    """Rename by rules, each `OLD=NEW` or `{OLD: NEW}`, or by a `table` of whole, literal names.
+
+    Rules apply at once and the first match wins, so swaps work.
+
+    >>> tg.find(tg.rename(model, "model.layers.{i:2..3}=top.{i-2}"), "top.*.up_proj")
+    ['top.0.mlp.up_proj.weight', 'top.1.mlp.up_proj.weight']
+    """
+    parsed: list[Rule] = []
+    for given in rules:
+        if isinstance(given, Mapping):
+            parsed += [Rule(Pattern(old), Template(new)) for old, new in given.items()]
+        else:
+            parsed += map(Rule.parse, listed(given))
+    if not parsed and not table:
+        raise PatternError("rename needs a rule, written OLD=NEW")
+    names = dict(table or {})
+    refuse(
+        f"the table names tensors that {checkpoint.input.name} does not have:",
+        [f"{n!r}{did_you_mean(n, checkpoint)}" for n in names if n not in checkpoint.entries],
+        MissingTensorError,
+    )
+    for rule in parsed:
+        matched = rule.pattern.filter(checkpoint.entries)
+        if not matched:
+            raise unmatched(checkpoint, rule.pattern)
+        names |= {name: rule.apply(name) or "" for name in matched if name not in names}
+    texts = [f"{rule.pattern.text}={rule.template.text}" for rule in parsed]
+    return renamed(checkpoint, names, {"op": "rename", "rules": texts, "table": dict(table or {})})
+
+
+def renamed(
+    checkpoint: Checkpoint, names: Mapping[str, str], step: Mapping[str, Any]
+) -> Checkpoint:
+    """The checkpoint under new names, in the same order. A weight's scales follow it."""
+    names = with_companions(checkpoint, names)
+    moved = {checkpoint[name] for name in names if name in checkpoint}
+    entries = []
+    for name, entry in checkpoint.entries.items():
+        if entry.implied and name in names and entry.tensor not in moved:
+            entry = entry._replace(implied=False)  # it was asked for by name
+        entries.append((names.get(name, name), entry))
+    return checkpoint.edit(step, collected(entries, "rename"))
+
+
+def with_companions(checkpoint: Checkpoint, names: Mapping[str, str]) -> Mapping[str, str]:
+    """New names for whole quantised groups, given those of some members."""
+    complete, problems = dict(names), []
+    for group in dict.fromkeys(g for name, g in checkpoint.groups.items() if name in names):
+        weight = names.get(group.weight, group.weight)
+        kept = len(group.weight.removeprefix(group.module).lstrip("."))
+        old, new = group.weight[:-kept], weight[:-kept]
+        for member in group.members:
+            complete.setdefault(member, new + member.removeprefix(old))
+        members = [complete[member] for member in group.members]
+        found = quantised.groups(members).get(weight)
+        if found is None or list(found.members) != members:
+            problems.append(f"{some(group.members)} ({group.scheme}) would become {some(members)}")
+    refuse(
+        "these names would part a quantised weight from its scales; rename its module:", problems
+    )
+    return complete

@@ -1,0 +1,82 @@
+"""The plan: every output file, as literal bytes and tensors at known offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorgraft.storage import Extent, Source
+from tensorgraft.tensor import Tensor
+
+
+class Late(NamedTuple):
+    """Bytes that depend on the CRC-32 of tensors earlier in the file, which `make` gets by name."""
+
+    size: int
+    make: Callable[[Mapping[str, int]], bytes]
+
+
+Content = bytes | Extent | Late | Tensor
+
+
+class Piece(NamedTuple):
+    offset: int
+    size: int
+    content: Content
+    name: str = ""  # of a tensor, as the file's reader will give it
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """One file. It is pickled for other machines, so its functions are module-level ones."""
+
+    name: str
+    pieces: Sequence[Piece]  # in order, with no gaps
+    reader: Callable[[Source], Mapping[str, Tensor]] | None = None  # reopens it to verify it
+    aliases: Mapping[str, str] = field(default_factory=dict)  # names that share a piece
+
+    @property
+    def size(self) -> int:
+        return self.pieces[-1].offset + self.pieces[-1].size if self.pieces else 0
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {p.name: p.content for p in self.pieces if isinstance(p.content, Tensor)}
+
+
+def end_to_end(contents: Iterable[bytes | Extent | Late | tuple[str, Tensor]]) -> list[Piece]:
+    """Pieces that follow one another from the start of a file. A tensor comes with its name."""
+    pieces, offset = [], 0
+    for content in contents:
+        if isinstance(content, bytes):
+            piece = Piece(offset, len(content), content)
+        elif isinstance(content, (Extent, Late)):
+            piece = Piece(offset, content.size, content)
+        else:
+            piece = Piece(offset, content[1].nbytes, content[1], content[0])
+        pieces.append(piece)
+        offset += piece.size
+    return pieces
+
+
+@dataclass(frozen=True)
+class FolderRules:
+    """How a folder treats the files already at its place, by their relative names."""
+
+    is_model: Callable[[str], bool]  # a folder with no such file is not ours to replace
+    replaces: Callable[[str], bool]  # old weights, which go; other files stay
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: str
+    files: Sequence[OutputFile]  # an index comes last
+    folder: FolderRules | None = None  # None for a single file
+    warnings: Sequence[str] = ()
+    losses: Sequence[str] = ()  # what the input holds and the output will not
+    conflicts: Sequence[str] = ()  # files that must not lie beside a single file
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)

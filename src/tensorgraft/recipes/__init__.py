@@ -1,0 +1,1 @@
+"""Recipes and layouts: chains of operations written as data."""

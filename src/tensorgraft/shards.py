@@ -1,0 +1,101 @@
+"""The shards of a folder, each opened only when a tensor in it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tensorgraft.errors import FormatError, InputError, refuse
+from tensorgraft.storage import Folder, Source
+from tensorgraft.tensor import Tensor
+from tensorgraft.text import counted, natural
+
+if TYPE_CHECKING:
+    from tensorgraft.checkpoint import Checkpoint
+
+
+class Shards:
+    def __init__(
+        self, folder: Folder, of_tensor: Mapping[str, str], read: Callable[[Source], Checkpoint]
+    ) -> None:
+        self.folder, self.of_tensor, self._read = folder, of_tensor, read
+        self.names = sorted(set(of_tensor.values()), key=natural)
+        self.opened: dict[str, Checkpoint] = {}
+
+    def is_absent(self, shard: str) -> bool:
+        return shard not in self.folder.files
+
+    def open(self, shard: str) -> Checkpoint:
+        """One shard, as a checkpoint of its own."""
+        if shard not in self.opened:
+            self._refuse_absent([shard])
+            self.opened[shard] = self._read(self.folder.files[shard])
+        return self.opened[shard]
+
+    def open_for(self, names: Iterable[str]) -> list[str]:
+        """Open the shards that hold these tensors, and return their names."""
+        needed = sorted({self.of_tensor[name] for name in names}, key=natural)
+        self._refuse_absent(needed)
+        for shard in needed:
+            self.open(shard)
+        return needed
+
+    def find(self, name: str) -> Tensor:
+        shard = self.of_tensor[name]
+        entry = self.open(shard).entries.get(name)
+        if entry is None:
+            raise FormatError(f"the index puts {name!r} in {shard}, which does not hold it")
+        return entry.tensor
+
+    def strays(self) -> dict[str, str]:
+        """For each tensor that an opened shard holds and the index does not name, a message."""
+        return {
+            name: f"{shard} holds {name!r}, which the index does not name"
+            for shard, checkpoint in self.opened.items()
+            for name in checkpoint.entries
+            if name not in self.of_tensor
+        }
+
+    def all_strays(self) -> dict[str, str]:
+        """The strays of every shard that can be opened."""
+        for shard in self.names:
+            with suppress(InputError):
+                self.open(shard)
+        return self.strays()
+
+    def refuse_strays(self, wanted: Callable[[str], bool]) -> None:
+        refuse(
+            f"the index of {self.folder.location} is incomplete; mend it, or exclude these:",
+            [message for name, message in self.strays().items() if wanted(name)],
+            FormatError,
+        )
+
+    def _refuse_absent(self, shards: Iterable[str]) -> None:
+        absent = list(filter(self.is_absent, shards))
+        if absent:
+            title = f"{self.folder.location} lacks {counted(len(absent), 'shard')} that this needs:"
+            refuse(title, absent, InputError)
+
+
+class SharedMetadata(Mapping[str, str]):
+    """The metadata on which the opened shards agree. If none is open, it opens the first."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    def _agreed(self) -> dict[str, str]:
+        shards = self._shards
+        at_hand = [shard for shard in shards.names if not shards.is_absent(shard)]
+        opened = [shards.open(shard).metadata for shard in sorted(shards.opened) or at_hand[:1]]
+        first = opened[0] if opened else {}
+        return {k: v for k, v in first.items() if all(other.get(k) == v for other in opened)}
+
+    def __getitem__(self, key: str) -> str:
+        return self._agreed()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._agreed())
+
+    def __len__(self) -> int:
+        return len(self._agreed())

@@ -1,0 +1,77 @@
+"""Bytes somewhere, and folders of them. Nothing here knows of tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorgraft.errors import FormatError
+
+
+class Source(ABC):
+    """A picklable identity and a ranged read. A read fails if the bytes have changed."""
+
+    location: str  # for messages; never holds a credential
+    size: int
+    revision: str | None = None  # the commit or ETag, where there is one
+
+    @property
+    def name(self) -> str:
+        return self.location.rstrip("/").rpartition("/")[2]
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer`, a flat view of bytes, from `offset`."""
+
+    def read_rows(self, offset: int, stride: int, length: int, buffer: memoryview) -> None:
+        """Fill `buffer` with runs of `length` bytes that start `stride` bytes apart."""
+        for row, start in enumerate(range(0, len(buffer), length)):
+            self.read_into(offset + row * stride, buffer[start : start + length])
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """`length` bytes from `offset`; by default, all that follow."""
+        length = self.size - offset if length is None else length
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise FormatError(
+                f"{self.location} is cut short or damaged: it has {self.size:,} bytes, "
+                f"and needs {length:,} at offset {offset:,}"
+            )
+        buffer = bytearray(length)
+        if length:
+            self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+class Extent(NamedTuple):
+    """A range of bytes in a source."""
+
+    source: Source
+    offset: int
+    size: int
+
+
+class Memory(Source):
+    """Bytes that are already in memory."""
+
+    def __init__(self, data: bytes, location: str = "<bytes>") -> None:
+        self.data, self.location, self.size = data, location, len(data)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Sources by their relative names, with `/` between folders."""
+
+    location: str
+    name: str
+    files: Mapping[str, Source]
+    revision: str | None = None
+
+    def child(self, name: str) -> Folder:
+        prefix = f"{name}/"
+        files = {n[len(prefix) :]: self.files[n] for n in self.files if n.startswith(prefix)}
+        return Folder(f"{self.location.rstrip('/')}/{name}", name, files, self.revision)

@@ -1,0 +1,1 @@
+"""Looking at a checkpoint without changing it: `ls`, `info` and `check`."""

@@ -1,0 +1,90 @@
+"""Whether a checkpoint is whole, and fits what it is meant for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from tensorgraft.api.opening import opened
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import Findings, FormatError
+from tensorgraft.models.consistency import check_config
+from tensorgraft.ops.selection import Patterns, listed, unmatched
+from tensorgraft.pattern import Pattern
+from tensorgraft.shards import Shards
+from tensorgraft.storage import Location
+from tensorgraft.text import counted, some
+
+
+def check(
+    checkpoint: Checkpoint | Location,
+    *,
+    values: bool = False,
+    require: Patterns = None,
+    layout: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+    load: bool = False,
+    root: str | None = None,
+    variant: str | None = None,
+) -> Findings:
+    """Check headers, the index against the shards, and the config against the tensors.
+
+    `values` looks for NaN and infinity, `require` for names, `layout` for a whole set of names
+    and shapes, and `load` asks transformers. Without `strict`, missing and unexpected tensors
+    are warnings. Given a location, a file too damaged to open is a problem, not an error.
+
+    >>> tg.check(model, require="model.layers.7").problems[0][:39]
+    "'model.layers.7' matches none of the 38"
+    """
+    try:
+        model = opened(checkpoint, root=root, variant=variant)
+    except FormatError as error:
+        return Findings([str(error)])
+    broken = [
+        p for base in model.inputs if base.input.shards for p in _shard_problems(base.input.shards)
+    ]
+    absent = [
+        str(unmatched(model, pattern))
+        for pattern in map(Pattern, listed(require))
+        if not pattern.filter(model.entries)
+    ]
+    findings = Findings(broken, model.warnings) + (
+        Findings(absent) if strict else Findings((), absent)
+    )
+    if broken:
+        return findings
+    findings += check_config(model)
+    if layout is not None:
+        from tensorgraft.recipes.layouts import check_layout
+
+        findings += check_layout(model, layout, strict=strict)
+    if values:
+        from tensorgraft.ops.statistics import check_values
+
+        findings += check_values(model)
+    if load:
+        from tensorgraft.survey.loading import check_load
+
+        findings += check_load(model, strict=strict)
+    return findings
+
+
+def _shard_problems(shards: Shards) -> Iterator[str]:
+    indexed: dict[str, list[str]] = {}
+    for name, shard in shards.of_tensor.items():
+        indexed.setdefault(shard, []).append(name)
+    for shard, names in indexed.items():
+        if shards.is_absent(shard):
+            yield f"{shard} is absent, with its {counted(len(names), 'tensor')}: {some(names, 2)}"
+            continue
+        try:
+            shards.open(shard)
+        except FormatError as error:
+            yield str(error)
+            continue
+        for name in names:
+            try:
+                shards.find(name)
+            except FormatError as error:
+                yield str(error)
+    yield from shards.strays().values()

@@ -1,0 +1,71 @@
+"""The tensors of a checkpoint, from its headers alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.ops.selection import Patterns, choose, listed
+from tensorgraft.text import counted, some
+
+
+class Listed(NamedTuple):
+    """One tensor. Where its shard is absent, only the name and the shard are known."""
+
+    name: str
+    dtype: str | None
+    shape: Sequence[int] | None
+    parameters: int | None
+    bytes: int | None
+    shard: str | None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`tensors` may be cut by a limit; the totals are of all that match, with ties counted once."""
+
+    tensors: Sequence[Listed]
+    matched: int
+    parameters: int
+    bytes: int
+    warnings: Sequence[str]
+
+
+def ls(
+    checkpoint: Checkpoint,
+    *patterns: Patterns,
+    where: Patterns = None,
+    exclude: Patterns = None,
+    limit: int | None = None,
+) -> Listing:
+    """The names, dtypes, shapes, sizes and shards of the tensors that match.
+
+    >>> tg.ls(model, "model.norm").tensors[0].shape
+    (8,)
+    """
+    chosen = choose(checkpoint, listed(*patterns), where=where, exclude=exclude, whole_groups=False)
+    entries = {name: entry for name, entry in chosen.entries.items() if not entry.implied}
+    shards, absent = checkpoint.input.shards, set()
+    if shards is not None:
+        absent = {s for s in {e.shard for e in entries.values()} if s and shards.is_absent(s)}
+        checkpoint.open_shards(name for name, entry in entries.items() if entry.shard not in absent)
+    rows, distinct = [], {}
+    for name, entry in entries.items():
+        if entry.shard in absent:
+            rows.append(Listed(name, None, None, None, None, entry.shard))
+        else:
+            tensor = entry.tensor
+            size, nbytes = distinct[tensor] = tensor.size, tensor.nbytes
+            rows.append(Listed(name, tensor.dtype, tensor.shape, size, nbytes, entry.shard))
+    warnings = [*checkpoint.warnings, *(shards.strays().values() if shards is not None else ())]
+    if absent:
+        warnings.append(
+            f"{counted(len(absent), 'shard is', 'shards are')} absent, so only the names in "
+            f"{'it' if len(absent) == 1 else 'them'} are known: {some(sorted(absent), 2)}"
+        )
+    parameters = sum(size for size, _ in distinct.values())
+    return Listing(
+        rows[:limit], len(rows), parameters, sum(n for _, n in distinct.values()), warnings
+    )

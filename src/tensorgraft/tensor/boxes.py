@@ -1,0 +1,59 @@
+"""N-d boxes, the unit in which tensors are read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]  # one range with step 1 for each axis
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(range(length) for length in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def size_of(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    """The NumPy index of a box."""
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def with_axis(box: Box, axis: int, part: range) -> Box:
+    return (*box[:axis], part, *box[axis + 1 :])
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+def cover(shape: Sequence[int], limit: int) -> Iterator[Box]:
+    """Boxes of at most `limit` elements that are contiguous and follow one another.
+
+    The axis that is cut is cut at powers of two, so boxes line up with the tiles of a matmul.
+    """
+    if math.prod(shape) <= limit:
+        if 0 not in shape:
+            yield whole(shape)
+        return
+    strides = row_major(shape)
+    axis = next(axis for axis, stride in enumerate(strides) if stride <= limit)
+    step = 1 << (limit // strides[axis]).bit_length() - 1
+    inner = whole(shape[axis + 1 :])
+    for index in itertools.product(*whole(shape[:axis])):
+        outer = tuple(range(i, i + 1) for i in index)
+        for start in range(0, shape[axis], step):
+            yield (*outer, range(start, min(start + step, shape[axis])), *inner)

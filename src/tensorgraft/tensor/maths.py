@@ -1,0 +1,158 @@
+"""Tensors that do arithmetic: elementwise maps and matrix products."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tensorgraft.deferred import Array, np
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import EditError
+from tensorgraft.tensor import boxes
+from tensorgraft.tensor.base import Tensor
+from tensorgraft.tensor.boxes import Box, Shape
+from tensorgraft.tensor.casting import widen
+
+# A product is worked out in whole tiles of this many rows, columns and terms, whatever box is
+# asked for, so that no result depends on the block size or the number of threads.
+_ROWS, _COLUMNS, _TERMS = 32, 2048, 512
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """The shape that NumPy's broadcasting gives."""
+    result = []
+    for axis in range(-max(map(len, shapes)), 0):
+        lengths = {shape[axis] for shape in shapes if -axis <= len(shape)} - {1}
+        if len(lengths) > 1:
+            raise EditError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+        result.append(lengths.pop() if lengths else 1)
+    return tuple(result)
+
+
+def _broadcast_box(box: Box, shape: Shape) -> Box:
+    parts = box[len(box) - len(shape) :]
+    return tuple(range(1) if n == 1 else part for n, part in zip(shape, parts, strict=True))
+
+
+class Mapped(Tensor):
+    """`function` of the inputs' values, element by element, with broadcasting.
+
+    The function gets each input in its own dtype and returns an array of `dtype`. Plans are
+    pickled, so it is a module-level function or a `functools.partial` of one.
+    """
+
+    def __init__(
+        self, function: Callable[..., Array], inputs: Sequence[Tensor], dtype: DType = DType.F64
+    ) -> None:
+        self.function, self.inputs, self.dtype = function, tuple(inputs), dtype
+        self.shape = broadcast_shape([tensor.shape for tensor in inputs])
+
+    def read(self, box: Box) -> Array:
+        values = [tensor.read(_broadcast_box(box, tensor.shape)) for tensor in self.inputs]
+        with np.errstate(all="ignore"):
+            return np.asarray(self.function(*values))
+
+    @property
+    def footprint(self) -> int:
+        return super().footprint + 8 * len(self.inputs)
+
+    @property
+    def scattered(self) -> bool:
+        return any(tensor.scattered for tensor in self.inputs if tensor.size == self.size)
+
+
+class Product(Tensor):
+    """`left @ right` in float64, over any leading axes."""
+
+    dtype = DType.F64
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        if left.ndim < 2 or right.ndim < 2 or left.shape[-1] != right.shape[-2]:
+            raise EditError(f"shapes {list(left.shape)} and {list(right.shape)} do not multiply")
+        self.inputs = (left, right)
+        leading = broadcast_shape([left.shape[:-2], right.shape[:-2]])
+        self.shape = (*leading, left.shape[-2], right.shape[-1])
+
+    @property
+    def footprint(self) -> int:
+        return 24
+
+    @property
+    def scattered(self) -> bool:
+        # Each block reads the right factor again, which matters once that has many rows.
+        return self.inputs[0].shape[-1] > 4 * _ROWS
+
+    def read(self, box: Box) -> Array:
+        left, right = self.inputs
+        rows = _whole_tiles(box[-2], _ROWS, self.shape[-2])
+        columns = _whole_tiles(box[-1], _COLUMNS, self.shape[-1])
+        terms = range(left.shape[-1])
+        allocate = np.empty if terms else np.zeros
+        values = allocate((*boxes.shape_of(box[:-2]), len(rows), len(columns)))
+        with single_threaded_blas(), np.errstate(all="ignore"):
+            for index in np.ndindex(values.shape[:-2]):
+                at = tuple(part[i : i + 1] for part, i in zip(box, index, strict=False))
+                for across in _tiles(len(columns), _COLUMNS):
+                    for along in _tiles(len(terms), _TERMS):
+                        factor = _matrix(right, at, terms[along], columns[across])
+                        for band in _tiles(len(rows), 32 * _ROWS):
+                            other = _matrix(left, at, rows[band], terms[along])
+                            _multiply(other, factor, values[index][band, across], along.start > 0)
+        top, side = box[-2].start - rows.start, box[-1].start - columns.start
+        return values[..., top : top + len(box[-2]), side : side + len(box[-1])]
+
+
+def _multiply(left: Array, right: Array, into: Array, accumulate: bool) -> None:
+    for down in _tiles(len(left), _ROWS):
+        if accumulate:
+            into[down] += left[down] @ right
+        else:
+            np.matmul(left[down], right, out=into[down])
+
+
+def _matrix(tensor: Tensor, at: Box, rows: range, columns: range) -> Array:
+    box = (*_broadcast_box(at, tensor.shape[:-2]), rows, columns)
+    return widen(tensor.read(box)).reshape(len(rows), len(columns))
+
+
+def _whole_tiles(part: range, tile: int, length: int) -> range:
+    return range(part.start // tile * tile, min(-(-part.stop // tile) * tile, length))
+
+
+def _tiles(length: int, tile: int) -> Iterator[slice]:
+    return (slice(start, start + tile) for start in range(0, length, tile))
+
+
+class _Blas:
+    """The thread limit is global, so the first user sets it and the last restores it."""
+
+    lock = threading.Lock()
+    users = 0
+    limiter: Any = None
+
+
+@cache
+def _controller() -> Any:
+    import numpy  # noqa: F401  # the controller finds only libraries that are loaded
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Keep BLAS to the calling thread: its own threads would change how sums are rounded."""
+    with _Blas.lock:
+        if _Blas.users == 0:
+            _Blas.limiter = _controller().limit(limits=1)
+        _Blas.users += 1
+    try:
+        yield
+    finally:
+        with _Blas.lock:
+            _Blas.users -= 1
+            if _Blas.users == 0:
+                _Blas.limiter.restore_original_limits()

@@ -1,0 +1,126 @@
+"""The tensors that all others are made from: in a source, or in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tensorgraft.deferred import Array, np
+from tensorgraft.dtypes import DType
+from tensorgraft.storage import Extent, Source
+from tensorgraft.tensor import boxes, memory, work
+from tensorgraft.tensor.base import Tensor
+from tensorgraft.tensor.boxes import Box, Shape
+
+# Reading across a gap this small is cheaper than another system call.
+_GAP_BYTES = 4096
+
+
+class Stored(Tensor):
+    """A tensor at an offset in a source. `strides` count elements; None means row-major."""
+
+    strides: Shape | None = None
+
+    def __init__(
+        self, source: Source, offset: int, dtype: DType, shape: Shape, strides: Shape | None = None
+    ) -> None:
+        self.source, self.offset, self.dtype, self.shape = source, offset, dtype, shape
+        if strides is not None and self.size and not boxes.is_row_major(self.grid, strides):
+            self.strides = strides
+
+    def extents(self) -> list[Extent] | None:
+        return None if self.strides else [Extent(self.source, self.offset, self.nbytes)]
+
+    @property
+    def footprint(self) -> int:
+        return self.dtype.itemsize * (2 if self.strides else 1)
+
+    @property
+    def scattered(self) -> bool:
+        moving = [s for s, n in zip(self.strides or (), self.grid, strict=False) if s and n > 1]
+        return moving != sorted(moving, reverse=True)
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.nbytes
+
+    def read(self, box: Box) -> Array:
+        strides = self.strides or boxes.row_major(self.grid)
+        start = sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
+        # Read in the order of the file, then give a view in the order of the tensor.
+        order = [axis for axis, stride in enumerate(strides) if stride and len(box[axis]) > 1]
+        order.sort(key=lambda axis: -strides[axis])
+        values = np.empty([len(box[axis]) for axis in order], self.dtype.numpy)
+        self._gather(values, start, [strides[axis] for axis in order])
+        steps = dict(zip(order, boxes.row_major(values.shape), strict=True))
+        work.tally("bytes_read", values.nbytes)
+        shape = boxes.shape_of(box)
+        return memory.strided(values, 0, shape, [steps.get(axis, 0) for axis in range(len(box))])
+
+    def _gather(self, into: Array, start: int, strides: Sequence[int]) -> None:
+        item, shape = self.dtype.itemsize, into.shape
+        offset = self.offset + start * item
+        if boxes.is_row_major(shape, strides):
+            self.source.read_into(offset, memory.as_bytes(into))
+            return
+        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        row = into.size // shape[0]
+        dense = (strides[0] - row) * item <= _GAP_BYTES
+        if dense and span * item <= work.BLOCK_BYTES:
+            flat = np.empty(span, into.dtype)
+            self.source.read_into(offset, memory.as_bytes(flat))
+            memory.copy_into(into, memory.strided(flat, 0, shape, strides))
+        elif not dense and boxes.is_row_major(shape[1:], strides[1:]):
+            self.source.read_rows(offset, strides[0] * item, row * item, memory.as_bytes(into))
+        elif shape[0] == 1:
+            self._gather(into[0, ...], start, strides[1:])
+        else:
+            half = shape[0] // 2
+            self._gather(into[:half], start, strides)
+            self._gather(into[half:], start + half * strides[0], strides)
+
+
+class Literal(Tensor):
+    """A NumPy array, which is not copied."""
+
+    def __init__(self, values: Any) -> None:
+        values = np.asarray(values)
+        if not values.dtype.isnative:
+            values = values.astype(values.dtype.newbyteorder("="))
+        self.values, self.dtype, self.shape = values, DType.parse(values.dtype), values.shape
+
+    def read(self, box: Box) -> Array:
+        values: Array = self.values[(*boxes.slices(box), ...)]
+        return values
+
+
+class Promised(Tensor):
+    """A tensor known only by name, whose shard is opened when more is asked of it."""
+
+    def __init__(self, find: Callable[[str], Tensor], name: str) -> None:
+        self._find, self._name = find, name
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor]:  # type: ignore[override]
+        return (self._find(self._name),)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("dtype", "shape"):
+            raise AttributeError(attribute)
+        found = self._find(self._name)
+        self.dtype, self.shape = found.dtype, found.shape
+        return getattr(found, attribute)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "dtype": self.dtype, "shape": self.shape}
+
+    def read(self, box: Box) -> Array:
+        return self.inputs[0].read(box)
+
+    def extents(self) -> list[Extent] | None:
+        return self.inputs[0].extents()
+
+    @property
+    def footprint(self) -> int:
+        return self.inputs[0].footprint

@@ -1,0 +1,43 @@
+"""A tensor's bytes in order, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import xxhash
+
+from tensorgraft.storage import Extent
+from tensorgraft.tensor import memory, work
+from tensorgraft.tensor.base import Tensor
+from tensorgraft.tensor.boxes import Box
+
+
+def copied(extents: Iterable[Extent]) -> Iterator[memoryview]:
+    """The bytes of some ranges. Each chunk is valid until the next is drawn."""
+    block = min(work.BLOCK_BYTES, work.current().share)
+    for source, offset, size in extents:
+        buffer = memoryview(bytearray(min(block, size)))
+        for start in range(0, size, block):
+            chunk = buffer[: size - start]
+            source.read_into(offset + start, chunk)
+            work.tally("bytes_read", len(chunk))
+            yield chunk
+
+
+def computed(tensor: Tensor, blocks: Iterable[Box]) -> Iterator[memoryview]:
+    """The bytes of some boxes."""
+    return (memory.as_bytes(tensor.read(box)) for box in blocks)
+
+
+def chunks(tensor: Tensor) -> Iterator[memoryview]:
+    """All of a tensor's bytes: copied where that is possible, and else computed."""
+    extents = tensor.extents()
+    return computed(tensor, tensor.blocks()) if extents is None else copied(extents)
+
+
+def digest(data: Iterable[memoryview]) -> bytes:
+    """The XXH3-128 of some chunks. It detects accidents, not forgery."""
+    state = xxhash.xxh3_128()
+    for chunk in data:
+        state.update(chunk)
+    return state.digest()

@@ -1,0 +1,213 @@
+"""Tensors that move elements without arithmetic: slices, permutations and joins."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tensorgraft.deferred import Array, np
+from tensorgraft.errors import EditError
+from tensorgraft.storage import Extent
+from tensorgraft.tensor import boxes, memory
+from tensorgraft.tensor.base import Tensor
+from tensorgraft.tensor.boxes import Box
+from tensorgraft.tensor.reshaping import reshape
+
+
+def axis_of(tensor: Tensor, axis: int) -> int:
+    """`axis` counted from the front."""
+    if not -tensor.ndim <= axis < tensor.ndim:
+        raise EditError(f"shape {list(tensor.shape)} has no axis {axis}")
+    return axis % tensor.ndim
+
+
+def _cuts_blocks(tensor: Tensor) -> EditError:
+    return EditError(
+        f"this would cut the blocks of {tensor.dtype.block} elements in which "
+        f"{tensor.dtype} packs its last axis; dequantise it first"
+    )
+
+
+class Sliced(Tensor):
+    """A range, with any step, of each axis."""
+
+    def __init__(self, tensor: Tensor, ranges: Sequence[range]) -> None:
+        self.inputs, self.dtype, self.shape = (tensor,), tensor.dtype, tuple(map(len, ranges))
+        self.ranges = tuple(r if len(r) > 1 else range(r.start, r.start + len(r)) for r in ranges)
+        if (block := tensor.dtype.block) > 1:
+            last = self.ranges[-1]
+            if last.step != 1 or any(n % block for n in (last.start, last.stop, tensor.shape[-1])):
+                raise _cuts_blocks(tensor)
+            self.ranges = (*self.ranges[:-1], range(last.start // block, last.stop // block))
+
+    def read(self, box: Box) -> Array:
+        wanted = [r[part.start : part.stop] for r, part in zip(self.ranges, box, strict=True)]
+        covering = tuple(range(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in wanted)
+        steps = (slice(None, None, r.step) for r in wanted)
+        return self.inputs[0].read(covering)[(*steps, ...)]
+
+    def extents(self) -> list[Extent] | None:
+        strides = boxes.row_major(self.inputs[0].grid)
+        steps = [r.step * stride for r, stride in zip(self.ranges, strides, strict=True)]
+        inner = self.inputs[0].extents() if boxes.is_row_major(self.grid, steps) else None
+        if inner is None:
+            return None
+        skip = sum(r.start * stride for r, stride in zip(self.ranges, strides, strict=True))
+        skip, left, kept = skip * self.dtype.itemsize, self.nbytes, []
+        for source, offset, size in inner:
+            if skip < size and left:
+                kept.append(Extent(source, offset + skip, min(size - skip, left)))
+                left -= kept[-1].size
+            skip = max(0, skip - size)
+        return kept
+
+    @property
+    def footprint(self) -> int:
+        skipped = math.prod(abs(r.step) for r in self.ranges)
+        return self.dtype.itemsize + self.inputs[0].footprint * skipped
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.inputs[0].bytes_to_read * self.size // max(1, self.inputs[0].size)
+
+
+class Permuted(Tensor):
+    """Axes in another order."""
+
+    def __init__(self, tensor: Tensor, axes: Sequence[int]) -> None:
+        self.axes = tuple(axis_of(tensor, axis) for axis in axes)
+        if sorted(self.axes) != list(range(tensor.ndim)):
+            raise EditError(f"{list(axes)} is not an order of the axes of {list(tensor.shape)}")
+        block = tensor.dtype.block
+        if block > 1 and (self.axes[-1] != tensor.ndim - 1 or tensor.shape[-1] % block):
+            raise _cuts_blocks(tensor)
+        self.inputs, self.dtype = (tensor,), tensor.dtype
+        self.shape = tuple(tensor.shape[axis] for axis in self.axes)
+
+    def read(self, box: Box) -> Array:
+        inner = tuple(box[self.axes.index(axis)] for axis in range(self.ndim))
+        return self.inputs[0].read(inner).transpose(self.axes)
+
+    @property
+    def scattered(self) -> bool:
+        return self.axes[-1] != self.ndim - 1 or super().scattered
+
+
+class Joined(Tensor):
+    """Tensors end to end along an axis."""
+
+    def __init__(self, tensors: Sequence[Tensor], axis: int) -> None:
+        first = tensors[0]
+        self.axis = axis = axis_of(first, axis)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for tensor in tensors:
+            others = (tensor.ndim, tensor.shape[:axis], tensor.shape[axis + 1 :])
+            if tensor.dtype != first.dtype or others != (first.ndim, before, after):
+                raise EditError(
+                    f"cannot join {first.dtype} {list(first.shape)} and "
+                    f"{tensor.dtype} {list(tensor.shape)} along axis {axis}"
+                )
+            if tensor.shape[-1] % tensor.dtype.block:
+                raise _cuts_blocks(tensor)
+        self.inputs, self.dtype = tuple(tensors), first.dtype
+        self.shape = (*before, sum(tensor.shape[axis] for tensor in tensors), *after)
+        self.starts = [0, *itertools.accumulate(tensor.grid[axis] for tensor in tensors)]
+
+    def read(self, box: Box) -> Array:
+        wanted, values = box[self.axis], None
+        first = bisect.bisect_right(self.starts, wanted.start) - 1
+        for i in range(first, bisect.bisect_left(self.starts, wanted.stop)):
+            start = self.starts[i]
+            low, high = max(wanted.start, start), min(wanted.stop, self.starts[i + 1])
+            if low == high:
+                continue
+            inner = boxes.with_axis(box, self.axis, range(low - start, high - start))
+            part = self.inputs[i].read(inner)
+            if high - low == len(wanted):
+                return part
+            if values is None:
+                values = np.empty(boxes.shape_of(box), self.dtype.numpy)
+            place = (slice(None),) * self.axis + (slice(low - wanted.start, high - wanted.start),)
+            memory.copy_into(values[place], part)
+        assert values is not None
+        return values
+
+    def extents(self) -> list[Extent] | None:
+        if math.prod(self.shape[: self.axis]) > 1:
+            return None
+        joined: list[Extent] = []
+        for tensor in self.inputs:
+            if (extents := tensor.extents()) is None:
+                return None
+            joined += extents
+        return joined
+
+    @property
+    def footprint(self) -> int:
+        return self.dtype.itemsize + max(tensor.footprint for tensor in self.inputs)
+
+
+def narrow(tensor: Tensor, axis: int, part: range) -> Tensor:
+    """A range, with any step, of one axis."""
+    return Sliced(tensor, boxes.with_axis(boxes.whole(tensor.shape), axis_of(tensor, axis), part))
+
+
+def permute(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    if list(axes) == list(range(tensor.ndim)):
+        return tensor
+    return Permuted(tensor, axes)
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """The last two axes swapped."""
+    return permute(tensor, [*range(tensor.ndim - 2), -1, -2])
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return Joined(tensors, axis)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Tensors of one shape along a new axis."""
+    rank = tensors[0].ndim + 1
+    if not -rank <= axis < rank:
+        raise EditError(f"a stack of shape {list(tensors[0].shape)} has no axis {axis}")
+    axis %= rank
+    return Joined([reshape(t, (*t.shape[:axis], 1, *t.shape[axis:])) for t in tensors], axis)
+
+
+def take(tensor: Tensor, indices: Sequence[int], axis: int = 0) -> Tensor:
+    """The given positions of an axis, in the given order."""
+    length = tensor.shape[axis_of(tensor, axis)]
+    runs: list[range] = []
+    for index in indices:
+        if not -length <= index < length:
+            raise EditError(f"axis {axis} of {list(tensor.shape)} has no index {index}")
+        index %= length
+        start = runs.pop().start if runs and runs[-1].stop == index else index
+        runs.append(range(start, index + 1))
+    return Joined([narrow(tensor, axis, run) for run in runs or [range(0)]], axis)
+
+
+def subscript(tensor: Tensor, index: Any) -> Tensor:
+    """`tensor[index]` for integers, slices and `...`."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+    before, after = parts[:at], parts[at + 1 :]
+    if len(before + after) > tensor.ndim:
+        raise IndexError(f"too many indices for shape {list(tensor.shape)}")
+    parts = [*before, *[slice(None)] * (tensor.ndim - len(before + after)), *after]
+    ranges, shape = [], []
+    for part, length in zip(parts, tensor.shape, strict=True):
+        if isinstance(part, slice):
+            ranges.append(range(length)[part])
+            shape.append(len(ranges[-1]))
+        elif -length <= operator.index(part) < length:
+            ranges.append(range(part % length, part % length + 1))
+        else:
+            raise IndexError(f"index {part} is outside an axis of length {length}")
+    return reshape(Sliced(tensor, ranges), shape)

@@ -1,0 +1,63 @@
+"""Keeping a config's ties true after an edit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import EditError
+from tensorgraft.families import ties
+
+
+def settle_ties(old: Checkpoint, new: Checkpoint) -> Checkpoint:
+    """Write out each implied tensor that is no longer implied, and clear a flag that is false."""
+    if len(new.stored) == len(new.entries) and not old.config_ties:
+        return new
+    entries, config, warnings = dict(new.entries), new.config, list(new.warnings)
+    held = {entry.tensor for entry in new.stored.values()}
+    for tie in old.config_ties:
+        head, embedding = entries.get(tie.name), entries.get(tie.embedding)
+        if head is None or config is None:
+            continue
+        if tie.alias:
+            if embedding is not None and _parted(old, new, tie):
+                if tie.name in old.entries and head.tensor is not old[tie.name]:
+                    raise EditError(
+                        f"{tie.name!r} is another name for {tie.embedding!r}, and cannot differ "
+                        f"from it\n  edit {tie.embedding!r} instead"
+                    )
+                entries[tie.name] = embedding._replace(implied=head.implied)
+        elif head.implied and not ties.has_head(config):
+            del entries[tie.name]
+        elif not ties.is_tied(config):
+            entries[tie.name] = head._replace(implied=False)
+        elif _parted(old, new, tie) and (embedding is not None or head.tensor not in held):
+            family = ties.family_of(config)
+            if family and family.flag_scales_logits:
+                raise EditError(
+                    f"this edit unties {tie.name!r} from {tie.embedding!r}, but in this family "
+                    f"clearing {ties.FLAG} also changes the scale of the logits"
+                    "\n  apply the same edit to both names"
+                )
+            entries[tie.name], config = head._replace(implied=False), ties.untied(config)
+            warnings.append(
+                f"untied {tie.name} from {tie.embedding}: it is now stored on its own, "
+                f"and {ties.FLAG} is false"
+            )
+    held = {entry.tensor for entry in entries.values() if not entry.implied}
+    for name, entry in entries.items():
+        if entry.implied and entry.tensor not in held:
+            entries[name] = entry._replace(implied=False)
+    return replace(new, entries=entries, config=config, warnings=tuple(warnings))
+
+
+def _parted(old: Checkpoint, new: Checkpoint, tie: ties.Tie) -> bool:
+    def sides(checkpoint: Checkpoint) -> list[object]:
+        entries = (checkpoint.entries.get(name) for name in (tie.name, tie.embedding))
+        return [entry and entry.tensor for entry in entries]
+
+    (old_head, old_embedding), (head, embedding) = sides(old), sides(new)
+    if head is embedding:
+        return False
+    # A folder may store both sides of a tie; they are parted when just one of them changes.
+    return old_head is old_embedding or (head is old_head) != (embedding is old_embedding)

@@ -1,0 +1,1 @@
+"""Inputs and comparisons that several test modules share."""
