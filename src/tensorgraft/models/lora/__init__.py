@@ -1,0 +1,1 @@
+"""LoRA adapters: merging, extracting, and records of their state."""
