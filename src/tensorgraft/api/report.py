@@ -7,15 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.configs import ConfigChange
 from tensorgraft.text import counted, some
-
-
-class ConfigChange(NamedTuple):
-    """A dotted key with its old and new value; None on a side that lacks it."""
-
-    key: str
-    old: Any
-    new: Any
 
 
 class Written(NamedTuple):
@@ -45,17 +38,6 @@ class Report:
     details: Mapping[str, Any]
     tallies: Mapping[str, Mapping[str, float]] = field(default_factory=dict, repr=False)
     listing: Sequence[Written] = field(default=(), repr=False)  # only in a dry run
-
-
-def config_changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
-) -> Iterator[ConfigChange]:
-    for key in {**old, **new}:
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from config_changes(before, after, f"{prefix}{key}.")
-        elif before != after:
-            yield ConfigChange(f"{prefix}{key}", before, after)
 
 
 def listing(checkpoint: Checkpoint) -> list[Written]:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorgraft import engine, formats, provenance
-from tensorgraft.api.report import Report, cast_warnings, config_changes, listing
+from tensorgraft.api.report import Report, cast_warnings, listing
 from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.configs import config_changes
 from tensorgraft.errors import OutputError, refuse
 from tensorgraft.ops.casting import cast
 from tensorgraft.ops.selection import Patterns
