@@ -1,0 +1,39 @@
+"""Task heads and embeddings, and the config fields that describe them."""
+
+from __future__ import annotations
+
+import re
+
+from tensorgraft.families.roles import role_of, stack_of
+
+# What a config says of its labels. A head means nothing under another model's.
+LABEL_FIELDS = (
+    "id2label",
+    "label2id",
+    "num_labels",
+    "_num_labels",
+    "problem_type",
+    "finetuning_task",
+)
+# What a head needs besides, and a model without one may not state.
+HEAD_DEFAULTS = ("pad_token_id",)
+
+_POSITIONS = re.compile(r"(^|\.)(position_embeddings|wpe|embed_positions)\.weight$")
+_TOKENS = re.compile(
+    r"(^|\.)(embed_tokens|wte|(word|tok)_embeddings|backbone\.embeddings|shared|embed_(in|out)"
+    r"|lm_head(\.decoder)?|proj_out|vocab_projector|predictions(\.decoder)?)\.(weight|bias)$"
+)
+# The tensors whose first axis each field gives.
+ROW_FIELDS = {
+    "vocab_size": _TOKENS,
+    "max_position_embeddings": _POSITIONS,
+    "n_positions": _POSITIONS,
+    "type_vocab_size": re.compile(r"(^|\.)token_type_embeddings\.weight$"),
+}
+# The last layer of a classifier, with a row for each label.
+LABEL_ROWS = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
+
+
+def is_head(name: str) -> bool:
+    """Whether a tensor belongs to a task head, which sits outside the stacks of layers."""
+    return role_of(name) == "head" and stack_of(name) is None
