@@ -30,6 +30,9 @@ class Report:
     tensors: int
     bytes: int
     bytes_read: int
+    bytes_cloned: int  # shared with an input by the file system: neither copied nor read back
+    bytes_linked: int  # the same, through hard links
+    files_resumed: int
     verified: bool
     dry_run: bool
     files: Sequence[str]

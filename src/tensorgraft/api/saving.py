@@ -34,6 +34,9 @@ def save(
     sync: bool = False,
     jobs: int | None = None,
     memory: int | str | None = None,
+    link: bool = False,
+    resume: bool = False,
+    ray: str | None = None,
 ) -> Report:
     """Write a checkpoint in the format that `output` names, read it back, and publish it.
 
@@ -62,11 +65,11 @@ def save(
         refuse(
             f"replacing {output} would lose data; write to a new name:", plan.losses, OutputError
         )
-    settings = engine.Settings(force, verify, sync)
+    settings = engine.Settings(force, verify, sync, link, resume, ray)
     if dry_run:
-        engine.preflight(plan, output, settings)
+        warnings = engine.preflight(plan, output, settings)
         tensors = [tensor for file in plan.files for tensor in file.tensors.values()]
-        outcome = engine.Outcome(bytes_read=sum(tensor.bytes_to_read for tensor in tensors))
+        outcome = engine.Outcome(sum(t.bytes_to_read for t in tensors), warnings=warnings)
     else:
         with work.limits(jobs=jobs, memory=memory):
             outcome = engine.run(plan, output, settings)
@@ -138,6 +141,9 @@ def _report(
         tensors=len(tensors) + sum(len(file.aliases) for file in plan.files),
         bytes=sum(tensor.nbytes for tensor in tensors),
         bytes_read=outcome.bytes_read,
+        bytes_cloned=outcome.bytes_cloned,
+        bytes_linked=outcome.bytes_linked,
+        files_resumed=outcome.files_resumed,
         verified=verified,
         dry_run=dry_run,
         files=[file.name for file in plan.files],
@@ -145,6 +151,7 @@ def _report(
             *checkpoint.warnings,
             *plan.warnings,
             *plan.losses,
+            *outcome.warnings,
             *cast_warnings(outcome.tallies),
         ],
         config_changes=list(config_changes(old, new))

@@ -66,6 +66,9 @@ _FLAGS: dict[str, tuple[list[str], dict[str, Any]]] = {
         },
     ),
     "sync": (["--sync"], {"is_flag": True, "help": "Wait until the output is on disk."}),
+    "link": (["--link"], {"is_flag": True, "help": "Hard-link untouched shards."}),
+    "resume": (["--resume"], {"is_flag": True, "help": "Keep and reuse finished shards."}),
+    "ray": (["--ray"], {"metavar": "ADDRESS", "help": "Run on a Ray cluster; local starts one."}),
 }
 
 
@@ -122,6 +125,11 @@ def _render(report: Report) -> None:
         screen.table([line] for line in lines)
     for key, old, new in report.config_changes:
         screen.say(f"config: {key}: {_value(old)} -> {_value(new)}")
+    for how, size in (("cloned", report.bytes_cloned), ("linked", report.bytes_linked)):
+        if size:
+            screen.say(f"{how} {human_size(size)}, which was neither copied nor read back")
+    if report.files_resumed:
+        screen.say(f"kept {counted(report.files_resumed, 'finished file')} from the earlier run")
     what = f"{counted(report.tensors, 'tensor')}, {human_size(report.bytes)}, to {report.output}"
     if report.dry_run:
         screen.say(screen.bold(f"would read {human_size(report.bytes_read)} and write {what}"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorgraft.errors import OutputError
 from tensorgraft.plan import Plan
@@ -64,12 +64,13 @@ def check_place(output: str, plan: Plan, force: bool) -> None:
             raise OutputError(f"{output} holds no model, so --force will not replace it")
 
 
-def check_space(output: str, size: int) -> None:
+def check_space(output: str, size: int, shared: Callable[[], int] = lambda: 0) -> None:
+    """`shared` gives the bytes that will take no new space; it is asked only if that matters."""
     folder = os.path.dirname(resolve(output))
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
     free = shutil.disk_usage(folder).free
-    if size > free:
+    if size > free and (size := size - shared()) > free:
         raise OutputError(
             f"not enough space for {output}: it needs {human_size(size)}, "
             f"and {human_size(free)} is free"

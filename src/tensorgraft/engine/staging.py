@@ -1,7 +1,8 @@
 """The locked folder beside an output in which it is built.
 
-`.NAME.tensorgraft-tmp/` holds `lock`, `new/` and, while a folder is being replaced, `old/`.
-A run that was killed leaves it behind, and the next run on that output clears it.
+`.NAME.tensorgraft-tmp/` holds `lock`, `new/`, `work/` (receipts, and files on their way into
+`new/`) and, while a folder is being replaced, `old/`. A run that was killed leaves it behind, and
+the next run on that output clears it or, with --resume, continues it.
 """
 
 from __future__ import annotations
@@ -35,23 +36,35 @@ class Stage(NamedTuple):
         return os.path.join(self.path, "new")
 
     @property
+    def work(self) -> str:
+        return os.path.join(self.path, "work")
+
+    @property
     def old(self) -> str:
         return os.path.join(self.path, "old")
 
 
 @contextmanager
-def staged(output: str) -> Iterator[Stage]:
-    """An empty stage. Afterwards it is gone, with any parent folder made for a failed write."""
+def staged(output: str, resume: bool = False) -> Iterator[Stage]:
+    """An empty stage. Afterwards it is gone, with any parent folder made for a failed write.
+
+    With `resume`, it holds what an earlier run left, and stays if this one fails too.
+    """
     stage = Stage(resolve(output))
     made = _missing_parents(stage.output)
     try:
         with _locked(stage, output):
+            keep = resume
             try:
-                _clear(stage)
-                os.mkdir(stage.new)
+                if not resume or os.path.lexists(stage.old):
+                    _clear(stage)
+                os.makedirs(stage.new, exist_ok=True)
+                os.makedirs(stage.work, exist_ok=True)
                 yield stage
+                keep = False
             finally:
-                _clear(stage)
+                if not (keep and os.path.isdir(stage.work) and os.listdir(stage.work)):
+                    _clear(stage)
     finally:
         for folder in made:
             with suppress(OSError):
@@ -74,7 +87,7 @@ def _missing_parents(path: str) -> list[str]:
 def _clear(stage: Stage) -> None:
     if os.path.lexists(stage.old) and not os.path.lexists(stage.output):
         os.rename(stage.old, stage.output)
-    for path in (stage.new, stage.old):
+    for path in (stage.work, stage.new, stage.old):
         if os.path.islink(path):
             os.unlink(path)
         elif os.path.exists(path):

@@ -32,7 +32,8 @@ def verify(
         advance(size)
 
     for file, source, receipt in written:
-        covered = sum(span.size for span in receipt.written)
+        shared = receipt.bytes_cloned + receipt.bytes_linked
+        covered = shared + sum(span.size for span in receipt.written)
         if not source.size == covered == file.size:
             raise _failed(
                 file, f"expected {file.size:,} bytes, wrote {covered:,}, found {source.size:,}"

@@ -8,13 +8,16 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import xxhash
 
+from tensorgraft.engine import sharing
 from tensorgraft.engine.spans import Span, needs_crcs, spans
 from tensorgraft.errors import VerificationError
 from tensorgraft.plan import Late, OutputFile
+from tensorgraft.storage import Extent
 from tensorgraft.tensor import work
 
 
@@ -33,6 +36,8 @@ class Receipt:
     name: str
     written: list[Written] = field(default_factory=list)
     bytes_read: int = 0
+    bytes_cloned: int = 0  # these two share the input's blocks, and are not read back
+    bytes_linked: int = 0
     tallies: dict[str, Counter[str]] = field(default_factory=dict)  # by tensor
     crcs: dict[str, int] = field(default_factory=dict)  # by tensor, where the format wants them
 
@@ -49,40 +54,87 @@ class Receipt:
 
 
 def write_files(
-    files: Sequence[OutputFile], folder: str, advance: Callable[[int], None]
+    files: Sequence[OutputFile], folder: str, advance: Callable[[int], None], link: bool = False
 ) -> list[Receipt]:
     """Write some files at once: a file system lets one thread at a time write to each."""
-    receipts = [Receipt(file.name) for file in files]
-    paths = [os.path.join(folder, file.name) for file in files]
-    with_crcs = list(map(needs_crcs, files))
+    targets = [_Target(file, os.path.join(folder, file.name), advance) for file in files]
+    pending = [target for target in targets if not target.create(link)]
+    turns = itertools.zip_longest(*(target.spans_to_write() for target in pending))
+    tasks = (task for turn in turns for task in zip(pending, turn, strict=True))
+    for result in work.each(lambda task: task[0].write(task[1]), (t for t in tasks if t[1])):
+        result()
+    for target in pending:
+        target.write_late_pieces()
+    return [target.receipt for target in targets]
 
-    def write(task: tuple[int, Span]) -> tuple[int, Span, bytes, int | None, Counter[str]]:
-        i, span = task
+
+class _Target:
+    """A file while it is being written."""
+
+    def __init__(self, file: OutputFile, path: str, advance: Callable[[int], None]) -> None:
+        self.file, self.path, self.advance = file, path, advance
+        self.receipt, self.with_crcs = Receipt(file.name), needs_crcs(file)
+        self.clones = False
+
+    def create(self, link: bool) -> bool:
+        """Make the file, and say whether that has already given it all of its bytes."""
+        folder, size = os.path.dirname(self.path), self.file.size
+        os.makedirs(folder, exist_ok=True)
+        # Side files are never linked, because people edit those in place.
+        if self.file.reader and (original := sharing.untouched(self.file)):
+            if link and sharing.link(original, self.path):
+                self.receipt.bytes_linked = size
+            elif sharing.clone_file(original, self.path):
+                self.receipt.bytes_cloned = size
+        if self.receipt.bytes_linked or self.receipt.bytes_cloned:
+            self.advance(size)
+            return True
+        self.clones = sharing.bytes_to_clone(self.file, folder) > 0
+        _create(self.path, size, allocate=not self.clones)
+        return False
+
+    def spans_to_write(self) -> Iterator[Span]:
+        """The file's spans, less what can be cloned, which is cloned on the way."""
+        for span in spans(self.file):
+            start, stop = sharing.aligned_part(span) if self.clones else (0, 0)
+            if stop and self._clone(_part(span, start, stop)):
+                ends = (_part(span, 0, start), _part(span, stop, span.size))
+                yield from (end for end in ends if end.size)
+            else:
+                yield span
+
+    def _clone(self, span: Span) -> bool:
+        assert isinstance(span.content, Extent)
+        with open(self.path, "r+b", buffering=0) as file:
+            cloned = sharing.clone_range(span.content, file.fileno(), span.offset)
+        if cloned:
+            self.receipt.bytes_cloned += span.size
+            self.advance(span.size)
+        return cloned
+
+    def write(self, span: Span) -> Callable[[], None]:
+        """Write a span. Calling the result enters it in the receipt, which is done in order."""
         with work.tallied() as counts:
-            digest, crc = _write_span(paths[i], span, with_crcs[i], advance)
-        return i, span._replace(content=b""), digest, crc, counts
+            digest, crc = _write_span(self.path, span, self.with_crcs)
+        self.advance(span.size)
+        return partial(self.receipt.add, span._replace(content=b""), digest, crc, counts)
 
-    for file, path in zip(files, paths, strict=True):
-        _create(path, file.size)
-    for i, *result in work.each(write, _in_turns(files)):
-        receipts[i].add(*result)  # type: ignore[arg-type]
-    for i, file in enumerate(files):
-        crcs = dict.fromkeys(file.tensors, 0) | receipts[i].crcs if with_crcs[i] else {}
-        for offset, size, content, _ in file.pieces:
+    def write_late_pieces(self) -> None:
+        crcs = dict.fromkeys(self.file.tensors, 0) | self.receipt.crcs if self.with_crcs else {}
+        for offset, size, content, _ in self.file.pieces:
             if isinstance(content, Late):
-                receipts[i].add(*write((i, Span(offset, size, content.make(crcs))))[1:])
-    return receipts
+                self.write(Span(offset, size, content.make(crcs)))()
 
 
-def _in_turns(files: Sequence[OutputFile]) -> Iterator[tuple[int, Span]]:
-    for turn in itertools.zip_longest(*map(spans, files)):
-        yield from ((i, span) for i, span in enumerate(turn) if span)
+def _part(span: Span, start: int, stop: int) -> Span:
+    assert isinstance(span.content, Extent)
+    extent = Extent(span.content.source, span.content.offset + start, stop - start)
+    return Span(span.offset + start, stop - start, extent, span.name)
 
 
-def _create(path: str, size: int) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+def _create(path: str, size: int, allocate: bool) -> None:
     with open(path, "xb", buffering=0) as file:
-        if size and hasattr(os, "posix_fallocate"):
+        if size and allocate and hasattr(os, "posix_fallocate"):
             try:
                 os.posix_fallocate(file.fileno(), 0, size)
             except OSError as error:
@@ -91,9 +143,7 @@ def _create(path: str, size: int) -> None:
         file.truncate(size)
 
 
-def _write_span(
-    path: str, span: Span, with_crc: bool, advance: Callable[[int], None]
-) -> tuple[bytes, int | None]:
+def _write_span(path: str, span: Span, with_crc: bool) -> tuple[bytes, int | None]:
     if with_crc:
         from zlib_ng.zlib_ng import crc32
     state, crc, offset = xxhash.xxh3_128(), 0, span.offset
@@ -113,5 +163,4 @@ def _write_span(
             f"{span.name or os.path.basename(path)} gave {offset - span.offset:,} bytes "
             f"where {span.size:,} were planned"
         )
-    advance(span.size)
     return state.digest(), crc if with_crc else None

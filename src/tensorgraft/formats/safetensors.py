@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorgraft import provenance
@@ -21,6 +22,8 @@ from tensorgraft.text import some
 MAX_HEADER_BYTES = 100_000_000
 MAX_AXES = 32
 METADATA = "__metadata__"
+_PAGE = 4096
+_WORTH_CLONING = 1024 * 1024
 
 DTYPES = {
     name: DType(name)
@@ -157,6 +160,8 @@ def lay_out_file(
     except UnicodeEncodeError:
         raise OutputError(f"a name or the metadata of {name} is not valid Unicode") from None
     text += b" " * (-len(text) % 8)
+    if offset >= _WORTH_CLONING:
+        text += b" " * ((_best_data_start(t for _, t in ordered) - 8 - len(text)) % _PAGE)
     if len(text) > MAX_HEADER_BYTES:
         raise OutputError(
             f"the header of {name} would be too large; write a folder with --shard-size"
@@ -164,6 +169,21 @@ def lay_out_file(
     return OutputFile(
         name, end_to_end([len(text).to_bytes(8, "little") + text, *ordered]), read_tensors
     )
+
+
+def _best_data_start(tensors: Iterable[Tensor]) -> int:
+    """The place within a page that leaves most bytes as they sit in the input, to be cloned."""
+    votes, offset = Counter({0: 0}), 0
+    for tensor in tensors:
+        size = tensor.nbytes
+        if (
+            size >= _PAGE
+            and (extents := tensor.extents())
+            and (extents[0].offset - offset) % 8 == 0
+        ):
+            votes[(extents[0].offset - offset) % _PAGE] += extents[0].size
+        offset += size
+    return votes.most_common(1)[0][0]
 
 
 def _alignment(dtype: DType) -> int:
