@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -18,3 +19,15 @@ class Envelope:
     def contents(self) -> list[str]:
         """The names of all that it holds, for saying what another format leaves out."""
         return list(self.facts)
+
+
+@dataclass(frozen=True)
+class Wrapper(Envelope):
+    """A new envelope: a .pt file becomes `{**values, root: weights}`. The values are plain data."""
+
+    root: str
+    values: Mapping[str, Any]
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        return self.values
