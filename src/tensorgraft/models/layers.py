@@ -1,0 +1,158 @@
+"""Dropping, reordering and repeating layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint, Entry
+from tensorgraft.configs import config_changes
+from tensorgraft.errors import EditError, PatternError, refuse
+from tensorgraft.families.layers import IN_FIRST_LAYER
+from tensorgraft.jsontext import pretty
+from tensorgraft.models import layer_config
+from tensorgraft.models.layer_fields import Rewrite
+from tensorgraft.models.orders import Indices, described, new_order
+from tensorgraft.models.side_files import GENERATION_CONFIG, settings_in
+from tensorgraft.models.stacks import Stack, find_stacks
+from tensorgraft.pattern import Pattern, write_indices
+from tensorgraft.storage import Memory
+from tensorgraft.text import counted, some
+
+
+def layers(
+    checkpoint: Checkpoint, *, keep: Indices = None, drop: Indices = None, stack: str | None = None
+) -> Checkpoint:
+    """Keep these layers in the order written, or drop those. Names and config follow.
+
+    Layers are written `0..11,18..` or as a list, and one that is kept twice is copied. `stack`
+    is a pattern for the stack to edit, where a model has several.
+
+    >>> tg.layers(model, keep="0,2..3,3").config["num_hidden_layers"]
+    4
+    >>> tg.layers(model, drop=[1]).details["layers"]
+    {'stack': 'model.layers', 'kept': [0, 2, 3], 'dropped': [1]}
+    """
+    stacks = find_stacks(checkpoint.entries)
+    chosen = _choose(checkpoint, stacks, stack)
+    others = [other for other in stacks if other is not chosen]
+    total = len(chosen.layers)
+    count = total - layer_config.extra_layers(checkpoint.config or {}, chosen)
+    kept = new_order(keep, drop, count, "layer")
+    order = [*kept, *range(count, total)]
+    details: dict[str, Any] = {"stack": chosen.name, **described(kept, count)}
+    config, files, warnings = checkpoint.config, checkpoint.files, []
+    if config is not None and order != list(range(total)):
+        edits = layer_config.rewrites(config, chosen, others, order)
+        refuse(
+            f"the config of {checkpoint.input.name} cannot express these layers:",
+            [problem for edit in edits for problem in edit.problems],
+        )
+        for edit in edits:
+            config = edit.section.updated(config, edit.changes)
+            warnings += edit.warnings
+        warnings += _unexplained(checkpoint, chosen, edits[0])
+        config = layer_config.with_skip_lists(config, chosen, others, order)
+        if chosen.is_decoder:
+            config = layer_config.with_head_lists(config, order)
+            old = settings_in(checkpoint, GENERATION_CONFIG)
+            if (new := layer_config.with_head_lists(old, order)) != old:
+                files = {**files, GENERATION_CONFIG: Memory(pretty(new), GENERATION_CONFIG)}
+                details["generation_config"] = list(config_changes(old, new))
+    if count < total and len(kept) != count:
+        warnings.append(
+            f"{counted(total - count, 'layer')} for predicting further tokens moved from "
+            f"{count} to {len(kept)}, and a loader that does not use them may call them unexpected"
+        )
+    return checkpoint.edit(
+        {"op": "layers", "stack": chosen.name, "keep": write_indices(kept)},
+        _renumbered(checkpoint.entries, chosen, order),
+        config=config,
+        files=files,
+        warnings=warnings,
+        details={"layers": details},
+    )
+
+
+def _choose(checkpoint: Checkpoint, stacks: Sequence[Stack], pattern: str | None) -> Stack:
+    def likeliest(among: Sequence[Stack]) -> Sequence[Stack]:
+        named = [stack for stack in among if stack.is_named_so]
+        return named or [s for s in among if s.is_whole and len(s.layers) > 1] or among
+
+    def listing(among: Sequence[Stack]) -> list[str]:
+        return [f"{stack.name!r} ({counted(len(stack.layers), 'layer')})" for stack in among]
+
+    source = checkpoint.input.name
+    if not stacks:
+        raise EditError(f"{source} has no numbered layers; its names are {some(checkpoint, 3)}")
+    found = stacks
+    if pattern is not None:
+        matches = Pattern(pattern).match
+        found = [stack for stack in stacks if matches(stack.name)]
+        if not found:
+            title = f"--stack {pattern!r} matches none of the stacks in {source}:"
+            refuse(title, listing(stacks), PatternError)
+    chosen, *rivals = found = likeliest(found)
+    if rivals:
+        title = f"{source} has several stacks of layers; choose one with --stack:"
+        refuse(title, listing(found), PatternError)
+    if not chosen.is_whole:
+        have = write_indices(sorted(chosen.layers))
+        raise EditError(f"{chosen.name} has a gap: its layers are {have}; `rename` renumbers them")
+    part = chosen.name.partition(".")[0]
+    if f"{part}/config.json" in checkpoint.files:
+        raise EditError(f"{part} has a config of its own; edit the folder {part}/ in {source}")
+    return chosen
+
+
+def _in_first_layer(stack: Stack) -> set[str]:
+    """The names in layer 0 that serve the whole stack, and so stay in layer 0."""
+    elsewhere = set(map(stack.inside, stack.layers.get(1, ())))
+    return {
+        name
+        for name in stack.layers[0]
+        if IN_FIRST_LAYER.search(stack.inside(name)) and stack.inside(name) not in elsewhere
+    }
+
+
+def _renumbered(
+    entries: Mapping[str, Entry], stack: Stack, order: Sequence[int]
+) -> dict[str, Entry]:
+    """The entries in their old order and shards, so that an untouched shard stays as it is."""
+    places: dict[int, list[int]] = {old: [] for old in stack.layers}
+    for new, old in enumerate(order):
+        places[old].append(new)
+    targets = {name: places[old] for old, names in stack.layers.items() for name in names}
+    for name in _in_first_layer(stack):
+        del targets[name]
+    result = {}
+    for name, entry in entries.items():
+        if name not in targets:
+            result[name] = entry
+        for repeat, new in enumerate(targets.get(name, ())):
+            result[f"{stack.prefix}{new}{stack.inside(name)}"] = entry.copied() if repeat else entry
+    return result
+
+
+def _unexplained(checkpoint: Checkpoint, stack: Stack, edit: Rewrite) -> list[str]:
+    """A warning if a layer takes the place of one built otherwise, and no field tells of it."""
+    if edit.section.is_gguf:
+        return []  # llama.cpp builds each layer from the tensors that it finds
+    shared, groups = _in_first_layer(stack), checkpoint.groups
+
+    def modules(index: int) -> set[str]:
+        names = (name for name in stack.layers[index] if name not in shared)
+        return {
+            stack.inside(groups[name].module if name in groups else name.rpartition(".")[0])
+            for name in names
+        }
+
+    for new, old in enumerate(edit.order[: edit.count]):
+        if new != old and all(trait[new] == trait[old] for trait in edit.traits):
+            if differing := sorted(modules(new) ^ modules(old)):
+                return [
+                    f"layer {old} takes the place of layer {new}, which has other modules "
+                    f"({some((name.lstrip('.') for name in differing), 2)}), and no known field "
+                    "of the config tells them apart; try the result with `check --load`"
+                ]
+    return []
