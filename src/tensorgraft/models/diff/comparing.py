@@ -1,0 +1,177 @@
+"""Comparing two checkpoints, name by name."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.configs import config_changes
+from tensorgraft.errors import EditError, Error, PatternError
+from tensorgraft.models.diff import summary
+from tensorgraft.models.diff.measuring import Settings, Sums
+from tensorgraft.models.diff.renames import find_renames
+from tensorgraft.models.diff.report import Change, Diff
+from tensorgraft.models.diff.scanning import Pair, measure
+from tensorgraft.ops.selection import Patterns, choose, listed
+from tensorgraft.pattern import Pattern
+from tensorgraft.tensor import Tensor
+from tensorgraft.tensor.unpacking import unpacked
+from tensorgraft.text import natural
+
+
+def diff(
+    a: Checkpoint,
+    b: Checkpoint,
+    *patterns: Patterns,
+    where: Patterns = None,
+    exclude: Patterns = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    html: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Diff:
+    """What differs between two checkpoints of any formats, and by how much.
+
+    Tensors are equal if their dtypes, shapes and bytes are. With `atol` or `rtol`, values are
+    equal if `|b - a| <= atol + rtol * |a|`, whatever their dtypes. `html` is a page to write; it
+    replaces an earlier page, and with `force` any other file but an input.
+
+    >>> tg.diff(model, tg.cast(model, "fp32")).verdict
+    'differs only by a cast to fp32'
+    >>> tg.diff(model, tuned, "model.norm").changed[0].rows_changed
+    1.0
+    """
+    settings = Settings(_tolerance(atol, rtol), histograms=html is not None)
+    if html is not None:
+        from tensorgraft.models.diff import page
+
+        page.check_place(html, (a, b), force)
+    selectors = listed(*patterns), listed(where), listed(exclude)
+    left, right = _chosen(a, b, *selectors)
+    shared = {name: Pair(left[name], right[name]) for name in left if name in right}
+    outcomes, warnings = _outcomes(list(shared.values()), settings)
+    differing = {name: outcomes[pair] for name, pair in shared.items() if pair in outcomes}
+    changed, close = [], []
+    for name, sums in differing.items():
+        within = settings.tolerance and sums and not sums.values
+        (close if within else changed).append(_change(name, shared[name], sums))
+    only_a, only_b = [n for n in left if n not in right], [n for n in right if n not in left]
+    edited = [change.name for change in changed]
+    renamed = find_renames(
+        {name: left[name] for name in only_a + edited},
+        {name: right[name] for name in only_b + edited},
+    )
+    configs = []
+    if a.config is not None and b.config is not None and not any(selectors):
+        configs = list(config_changes(a.config, b.config))
+    status = summary.statuses(only_a, only_b, changed, close, renamed)
+    report = Diff(
+        *_labels(a, b),
+        summary.verdict(status, changed, len(renamed), len(configs)),
+        only_a,
+        only_b,
+        changed,
+        close,
+        renamed,
+        len(shared) - len(differing),
+        status,
+        summary.cells([*left, *only_b], status, changed) if status or html else [],
+        configs,
+        list(dict.fromkeys([*a.warnings, *b.warnings, *warnings])),
+    )
+    if html is not None:
+        page.write(html, page.render(report, left, right, differing))
+    return report
+
+
+def _tolerance(atol: float | None, rtol: float | None) -> tuple[float, float] | None:
+    for option, value in (("atol", atol), ("rtol", rtol)):
+        if value is not None and not 0 <= value < math.inf:
+            raise Error(f"{option} must be a finite number that is not negative, not {value}")
+    return None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+
+
+def _labels(a: Checkpoint, b: Checkpoint) -> list[str]:
+    """The shortest names that tell the two inputs apart."""
+    inputs = a.input, b.input
+    if a.input.location == b.input.location:
+        return [f"{i.name}::{i.root}" if i.root else i.name for i in inputs]
+    return [i.location if a.input.name == b.input.name and i.size else i.name for i in inputs]
+
+
+def _chosen(
+    a: Checkpoint, b: Checkpoint, patterns: list[str], where: list[str], exclude: list[str]
+) -> list[dict[str, Tensor]]:
+    """Each side's tensors, in natural order. An implied head counts if the other side stores it."""
+    both = " or ".join(dict.fromkeys(_labels(a, b)))
+    for pattern in map(Pattern, patterns + where + exclude):
+        if not (pattern.filter(a.entries) or pattern.filter(b.entries)):
+            raise pattern.unmatched({**a.stored, **b.stored}, both)
+    first, second = (
+        choose(side, patterns, where=where, exclude=exclude, required=False, whole_groups=False)
+        for side in (a, b)
+    )
+    names = sorted({*first.names, *second.names}, key=lambda name: (natural(name), name))
+    if not names and (where or exclude):
+        raise PatternError(f"--where and --exclude leave no tensor of {both}")
+    sides = []
+    for side in (a, b):
+        entries = {name: side.entries[name] for name in names if name in side.entries}
+        replace(side, entries=entries, scope=(*side.scope, first.admits)).open_shards()
+        sides.append({name: entry.tensor for name, entry in entries.items()})
+    return sides
+
+
+def _outcomes(
+    pairs: Sequence[Pair], settings: Settings
+) -> tuple[dict[Pair, Sums | None], list[str]]:
+    """Each pair that differs, with its sums where values can be compared; and warnings."""
+    outcomes: dict[Pair, Sums | None] = {
+        p: None for p in pairs if p.a.shape != p.b.shape or p.a.dtype != p.b.dtype
+    }
+    alike = [pair for pair in pairs if pair.a.shape == pair.b.shape and pair.a is not pair.b]
+    packed = {pair for pair in alike if pair.a.dtype.packed or pair.b.dtype.packed}
+    outcomes |= measure((p for p in alike if p not in packed or p not in outcomes), settings)
+    decoded, warnings = {}, []
+    for pair in (pair for pair in alike if pair in packed and pair in outcomes):
+        try:
+            decoded[pair] = Pair(unpacked(pair.a), unpacked(pair.b))
+        except EditError as error:
+            outcomes[pair] = None
+            warnings.append(f"some tensors differ by an unknown amount: {error}")
+    found = measure(decoded.values(), settings)
+    for pair in alike:
+        if pair in decoded:
+            outcomes[pair] = found.get(decoded[pair], Sums())
+        elif pair in outcomes and not pair.a.size:
+            outcomes[pair] = Sums()
+    return outcomes, warnings
+
+
+def _change(name: str, pair: Pair, sums: Sums | None) -> Change:
+    a, b = pair
+    change = Change(name, a.dtype, b.dtype, a.shape, b.shape)
+    if sums is None:
+        return change
+    l2 = math.inf if sums.non_finite else math.sqrt(sums.dd)
+    norm, scale = math.sqrt(sums.aa), math.sqrt(sums.aa) * math.sqrt(sums.bb)
+    cosine = math.nan
+    if not l2:
+        cosine = 1.0
+    elif 0 < scale < math.inf and not sums.non_finite:
+        cosine = max(-1.0, min(1.0, sums.ab / scale))
+    casts = [d for d in (b.dtype, a.dtype) if d not in sums.no_cast_to and not d.packed]
+    return change._replace(
+        max_abs=math.inf if sums.non_finite else sums.max_abs,
+        rel_l2=summary.relative(l2, norm),
+        cosine=cosine,
+        rows_changed=sums.rows and sums.rows / (a.shape[0] if a.shape else 1),
+        values_changed=sums.values and sums.values / a.size,
+        l2=l2,
+        norm=norm if l2 or norm else None,  # equal values may not have been summed
+        non_finite=sums.non_finite,
+        cast=casts[0] if casts and a.dtype != b.dtype else None,
+    )

@@ -1,0 +1,39 @@
+"""Reading whole tensors to reduce them to a few numbers, with all threads on even one tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from tensorgraft.deferred import Array, np
+from tensorgraft.tensor import boxes
+from tensorgraft.tensor.base import Tensor
+from tensorgraft.tensor.boxes import Box
+from tensorgraft.tensor.casting import widen
+
+_RUN_ELEMENTS = 8 * 1024 * 1024
+_RUN_BLOCKS = 256
+# A few float64 copies of a block, and masks.
+_SCRATCH_BYTES = 48
+
+
+def runs(*tensors: Tensor) -> Iterator[list[Box]]:
+    """The blocks of some tensors of one shape, in order, as lists that are each one task."""
+    lead = max(tensors, key=lambda tensor: tensor.scattered)
+    others = sum(tensor.footprint for tensor in tensors) - lead.footprint
+    blocks = lead.blocks(others + _SCRATCH_BYTES)
+    for first in blocks:
+        count = min(_RUN_BLOCKS, _RUN_ELEMENTS // boxes.size_of(first))
+        yield [first, *itertools.islice(blocks, max(0, count - 1))]
+
+
+def in_double(values: Array) -> Array:
+    """Values as a flat array of float64 or complex128. It may share memory with `values`."""
+    wide = values.astype(np.complex128) if values.dtype.kind == "c" else widen(values)
+    return wide.reshape(-1)
+
+
+def squared_norm(flat: Array) -> float:
+    """The sum of the squares of what `in_double` gives."""
+    reals = flat.view(np.float64)
+    return float(np.dot(reals, reals))
