@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -48,3 +49,24 @@ def cli(capsys):
         return result
 
     return call
+
+
+@pytest.fixture(scope="session")
+def _llamas(tmp_path_factory):
+    from support.oracles import tiny_llama
+
+    root = tmp_path_factory.mktemp("llamas")
+    tiny_llama().save_pretrained(root / "llama", max_shard_size="120kB")
+    tiny_llama(tie_word_embeddings=True).save_pretrained(root / "tied", max_shard_size="120kB")
+    return root
+
+
+@pytest.fixture
+def llama(_llamas, tmp_path):
+    """This test's own copy of a 12-layer Llama, as transformers shards it."""
+    return shutil.copytree(_llamas / "llama", tmp_path / "llama")
+
+
+@pytest.fixture
+def tied_llama(_llamas, tmp_path):
+    return shutil.copytree(_llamas / "tied", tmp_path / "tied")

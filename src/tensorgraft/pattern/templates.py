@@ -16,7 +16,7 @@ from tensorgraft.text import did_you_mean
 
 MAX_NAMES = 100_000
 
-_RULE = re.compile(r"(.*(?<!\\))=((?:\\.|[^=\\])*)", re.DOTALL)
+_RULE = re.compile(r"((?:\\.|[^\\])*)=((?:\\.|[^=\\])*)", re.DOTALL)
 
 
 class Template:
