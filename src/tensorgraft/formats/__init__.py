@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 from tensorgraft import storage
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import InputError, OutputError
 from tensorgraft.formats.detection import detect
+from tensorgraft.formats.naming import PIPELINE_INDEX
 from tensorgraft.formats.options import ReadOptions, WriteOptions
 from tensorgraft.plan import Plan
 from tensorgraft.storage import Folder, Source
@@ -41,6 +43,8 @@ def _module(format: str) -> Any:
 
 def read(place: Source | Folder, options: ReadOptions) -> Checkpoint:
     """The checkpoint in a file or folder, in whichever format its content shows."""
+    if isinstance(place, Source) and place.name == PIPELINE_INDEX:
+        place = storage.beside(place)
     format = detect(place)
     if options.root is not None and format not in _TAKES_ROOT:
         raise InputError(f"{place.location} has one set of weights, so it has no {options.root!r}")
@@ -73,5 +77,12 @@ def lay_out(checkpoint: Checkpoint, output: str, options: WriteOptions) -> Plan:
         raise OutputError(f"--shard-size needs a folder as the output, not {output}")
     if format == "folder" and checkpoint.input.format == "diffusers":
         format = "diffusers"
+    notices = []
+    if format == "gguf" or any(base.input.format == "gguf" for base in checkpoint.inputs):
+        from tensorgraft.formats.gguf import crossing
+
+        notices = list(crossing.notices(checkpoint, to_gguf=format == "gguf"))
+        if format != "gguf":
+            checkpoint = crossing.without_pairs(checkpoint)
     plan: Plan = _module(format).lay_out(checkpoint, os.path.basename(output), options)
-    return plan
+    return replace(plan, warnings=[*notices, *plan.warnings])

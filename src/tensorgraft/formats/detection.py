@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tensorgraft.errors import FormatError
+from tensorgraft.formats import naming
 from tensorgraft.storage import Folder, Source
 
 _HEAD_BYTES = 512
@@ -21,6 +22,9 @@ _IMPOSTORS = (
         f"\n  {_FETCH}, with a token if the model is gated",
     ),
     (rb"\x89HDF", "is a Keras or HDF5 file, which tensorgraft does not read"),
+    (rb"(?s).{4}TFL3", "is a TensorFlow Lite model, which tensorgraft does not read"),
+    (rb"[\x81-\x8f][\xa1-\xbf]\w", "is a Flax msgpack file, which tensorgraft does not read"),
+    (rb"lmgg|fmgg|tjgg", "is a GGML file, from before GGUF, which tensorgraft does not read"),
     (rb"\x93NUMPY", "is a single NumPy array; tensorgraft reads .npz archives"),
     (rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ", "is compressed; unpack it first"),
     (rb"(?s).{257}ustar", "is a tar archive; unpack it first"),
@@ -29,7 +33,13 @@ _IMPOSTORS = (
         "is an ONNX model, which tensorgraft does not read",
     ),
 )
-_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding")
+# Folders of other frameworks, by a file that they hold at any depth.
+_FOREIGN_FOLDERS = {
+    **dict.fromkeys(
+        ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"), "an Orbax checkpoint"
+    ),
+    "saved_model.pb": "a TensorFlow or Keras SavedModel",
+}
 
 
 def detect(place: Source | Folder) -> str:
@@ -38,15 +48,17 @@ def detect(place: Source | Folder) -> str:
 
 
 def _folder_format(folder: Folder) -> str:
-    if "model_index.json" in folder.files:
+    if naming.PIPELINE_INDEX in folder.files:
         return "diffusers"
     names = [name for name in folder.files if "/" not in name]
     if any(name.endswith((".metadata", ".distcp")) for name in names):
         return "dcp"
-    if any(name in _ORBAX_FILES for name in names):
-        raise FormatError(
-            f"{folder.location} is an Orbax checkpoint, which tensorgraft does not read"
-        )
+    weights = list(filter(naming.holds_weights, names))
+    if len(naming.gguf_models(weights)) == 1 and all(n.lower().endswith(".gguf") for n in weights):
+        return "gguf"
+    for name in () if weights else folder.files:
+        if what := _FOREIGN_FOLDERS.get(name.rpartition("/")[2]):
+            raise FormatError(f"{folder.location} is {what}, which tensorgraft does not read")
     return "folder"
 
 

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+PIPELINE_INDEX = "model_index.json"
+MAX_GGUF_PARTS = 65_535  # the count is a u16
+
 # In the order in which they are looked for, with the stem that each is written under.
 STEMS = {
     "model": "model",
@@ -28,6 +31,7 @@ _ANY_WEIGHTS = re.compile(
     r"|index(\.[^.]+)?\.json)",
     re.IGNORECASE | re.DOTALL,
 )
+_GGUF_PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 class WeightFile(NamedTuple):
@@ -63,6 +67,20 @@ def weight_files(names: Iterable[str]) -> list[WeightFile]:
 def holds_weights(name: str) -> bool:
     """Whether a file holds or indexes weights, for any framework."""
     return bool(_ANY_WEIGHTS.fullmatch(name))
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the parts of a split GGUF file, given any one; else just that name."""
+    found = _GGUF_PART.fullmatch(name)
+    if not found or not 0 < int(found[2]) <= MAX_GGUF_PARTS:
+        return [name]
+    return [f"{found[1]}-{i + 1:05}-of-{found[2]}{found[3]}" for i in range(int(found[2]))]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """One file of each GGUF model at the top of a folder, however many parts it has."""
+    files = [name for name in names if "/" not in name and name.lower().endswith(".gguf")]
+    return list({_GGUF_PART.sub(r"\1-of-\2", name): name for name in sorted(files)[::-1]}.values())
 
 
 def shard_names(stem: str, variant: str | None, count: int) -> list[str]:

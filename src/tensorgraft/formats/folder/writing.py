@@ -21,6 +21,17 @@ Shard = dict[str, Tensor]
 
 
 def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
+    files = model_files(checkpoint, options, record_file(checkpoint))
+    old = partial(is_old_weights, checkpoint.input.stem, checkpoint.input.variant)
+    return Plan(
+        "safetensors", files, FolderRules(_is_model, old), losses=envelope_losses(checkpoint)
+    )
+
+
+def model_files(
+    checkpoint: Checkpoint, options: WriteOptions, *extra: OutputFile
+) -> list[OutputFile]:
+    """The shards, the config and other side files, and last the index if there is one."""
     stem, variant = checkpoint.input.stem, checkpoint.input.variant
     entries = _without_implied(checkpoint)
     if options.shard_size is None:
@@ -34,12 +45,14 @@ def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
             naming.shard_names(stem, variant, len(shards)), shards, strict=True
         )
     ]
-    files = [*weights, *_side_files(checkpoint)]
-    files.append(small_file(provenance.FILE, pretty(provenance.record(checkpoint))))
+    files = [*weights, *_side_files(checkpoint), *extra]
     if len(weights) > 1:
         files.append(small_file(naming.index_name(stem, variant), pretty(_index(weights))))
-    rules = FolderRules(_is_model, partial(_is_old_weights, stem, variant))
-    return Plan("safetensors", files, rules, losses=envelope_losses(checkpoint))
+    return files
+
+
+def record_file(checkpoint: Checkpoint) -> OutputFile:
+    return small_file(provenance.FILE, pretty(provenance.record(checkpoint)))
 
 
 def small_file(name: str, content: bytes | Source) -> OutputFile:
@@ -101,18 +114,17 @@ def _side_files(checkpoint: Checkpoint) -> Iterator[OutputFile]:
         config = {k: v for k, v in checkpoint.config.items() if k != "transformers_weights"}
         opened = checkpoint.inputs[0]
         same = config == opened.config and CONFIG in opened.files
-        yield small_file(
-            CONFIG, _portable(opened.files[CONFIG], config) if same else pretty(config)
-        )
+        yield json_file(CONFIG, config, opened.files[CONFIG] if same else None)
     for name, source in checkpoint.files.items():
         if name != CONFIG:
             yield small_file(name, source)
 
 
-def _portable(source: Source, config: Mapping[str, Any]) -> bytes:
-    """The config's own bytes, unless they have a byte-order mark, which loaders reject."""
-    data = source.read()
-    return data if data.lstrip().startswith(b"{") and b"\0" not in data else pretty(config)
+def json_file(name: str, value: Mapping[str, Any], same: Source | None) -> OutputFile:
+    """It keeps the bytes of `same`, unless they have a byte-order mark, which loaders reject."""
+    data = same.read() if same else b""
+    is_portable = data.lstrip().startswith(b"{") and b"\0" not in data
+    return small_file(name, data if is_portable else pretty(value))
 
 
 def _index(shards: Collection[OutputFile]) -> dict[str, Any]:
@@ -130,6 +142,6 @@ def _is_model(name: str) -> bool:
     return "/" not in name and naming.holds_weights(name)
 
 
-def _is_old_weights(stem: str, variant: str | None, name: str) -> bool:
+def is_old_weights(stem: str, variant: str | None, name: str) -> bool:
     file = naming.parse(name)
     return file is not None and (naming.STEMS[file.stem], file.variant) == (stem, variant)
