@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tensorgraft.errors import FormatError, InputError, refuse
 from tensorgraft.storage import Folder, Source
-from tensorgraft.tensor import Tensor
+from tensorgraft.tensor import Tensor, work
 from tensorgraft.text import counted, natural
 
 if TYPE_CHECKING:
     from tensorgraft.checkpoint import Checkpoint
+
+_OPENED_AT_ONCE = 8
 
 
 class Shards:
@@ -22,8 +25,12 @@ class Shards:
         self.folder, self.of_tensor, self._read = folder, of_tensor, read
         self.names = sorted(set(of_tensor.values()), key=natural)
         self.opened: dict[str, Checkpoint] = {}
+        self._surveyed = False
 
     def is_absent(self, shard: str) -> bool:
+        if not self._surveyed:
+            self.folder.look_for(self.names)
+            self._surveyed = True
         return shard not in self.folder.files
 
     def open(self, shard: str) -> Checkpoint:
@@ -37,9 +44,26 @@ class Shards:
         """Open the shards that hold these tensors, and return their names."""
         needed = sorted({self.of_tensor[name] for name in names}, key=natural)
         self._refuse_absent(needed)
+        self.open_ahead(needed)
         for shard in needed:
             self.open(shard)
         return needed
+
+    def open_ahead(self, shards: Iterable[str]) -> None:
+        """Open remote shards several at a time. Damaged or absent ones are left for `open`."""
+
+        def read(shard: str) -> Checkpoint | None:
+            with suppress(FormatError):
+                return self._read(self.folder.files[shard])
+            return None
+
+        closed = [shard for shard in shards if self.folder.remote and shard not in self.opened]
+        if len(closed) > 1:
+            self.folder.look_for(closed)
+            closed = [shard for shard in closed if shard in self.folder.files]
+            with work.limits(jobs=_OPENED_AT_ONCE):
+                found = zip(closed, work.each(read, closed), strict=True)
+            self.opened |= {shard: opened for shard, opened in found if opened is not None}
 
     def find(self, name: str) -> Tensor:
         shard = self.of_tensor[name]
@@ -59,6 +83,7 @@ class Shards:
 
     def all_strays(self) -> dict[str, str]:
         """The strays of every shard that can be opened."""
+        self.open_ahead(self.names)
         for shard in self.names:
             with suppress(InputError):
                 self.open(shard)
@@ -71,8 +96,9 @@ class Shards:
             FormatError,
         )
 
-    def _refuse_absent(self, shards: Iterable[str]) -> None:
-        absent = list(filter(self.is_absent, shards))
+    def _refuse_absent(self, shards: Sequence[str]) -> None:
+        self.folder.look_for(shards)
+        absent = [shard for shard in shards if shard not in self.folder.files]
         if absent:
             title = f"{self.folder.location} lacks {counted(len(absent), 'shard')} that this needs:"
             refuse(title, absent, InputError)
@@ -86,8 +112,9 @@ class SharedMetadata(Mapping[str, str]):
 
     def _agreed(self) -> dict[str, str]:
         shards = self._shards
-        at_hand = [shard for shard in shards.names if not shards.is_absent(shard)]
-        opened = [shards.open(shard).metadata for shard in sorted(shards.opened) or at_hand[:1]]
+        at_hand = (shard for shard in shards.names if shard in shards.folder.files)
+        chosen = sorted(shards.opened) or itertools.islice(at_hand, 1)
+        opened = [shards.open(shard).metadata for shard in chosen]
         first = opened[0] if opened else {}
         return {k: v for k, v in first.items() if all(other.get(k) == v for other in opened)}
 

@@ -41,6 +41,7 @@ def needs_crcs(file: OutputFile) -> bool:
 
 def spans(file: OutputFile) -> Iterator[Span]:
     """All of a file but its late pieces, in order. Copies that follow on are merged."""
+    streaming.expect(p.content for p in file.pieces if isinstance(p.content, (Tensor, Extent)))
     found = (span for piece in file.pieces if piece.size for span in _of_piece(piece))
     for span in found if needs_crcs(file) else _merged(found):
         if isinstance(span.content, Extent):

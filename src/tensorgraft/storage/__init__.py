@@ -3,24 +3,81 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
+from collections.abc import Iterable
 
+from tensorgraft.errors import InputError
 from tensorgraft.storage import local
 from tensorgraft.storage.source import Extent, Folder, Memory, Source
 
-__all__ = ["Extent", "Folder", "Location", "Memory", "Source", "beside", "locate"]
+__all__ = [
+    "Extent",
+    "Folder",
+    "Location",
+    "Memory",
+    "Source",
+    "beside",
+    "expect",
+    "locate",
+    "public",
+    "scheme",
+]
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+BUCKET_SCHEMES = ("s3", "gs", "az")
+
+# What comes before the host. A password may hold a slash, but it is not a port.
+_USER = r"(?s)^(?:[^/?#]*|[^/?#\[]*:(?!\d*/)[^?]*)@"
+
+
+def scheme(location: str) -> str | None:
+    """What comes before `://` in a URL; None for a path."""
+    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)
+    return found[1].lower() if found else None
+
+
+def public(location: str) -> str:
+    """A location as it may be shown: a URL loses its password, and its query, which may be one."""
+    kind = scheme(location)
+    if kind is None:
+        return location
+    rest = re.sub(_USER, "", location[len(kind) + 3 :], count=1).partition("?")[0]
+    return f"{kind}://{rest.partition('#')[0] if kind.startswith('http') else rest}"
 
 
 def locate(location: Location) -> Source | Folder:
     """The file or folder at a location."""
     if isinstance(location, (bytes, bytearray, memoryview)):
         return Memory(bytes(location))
-    return local.locate(os.path.expanduser(location))
+    location = os.fspath(location)
+    kind = scheme(location)
+    if kind is None:
+        return local.locate(os.path.expanduser(location))
+    if kind in BUCKET_SCHEMES:
+        from tensorgraft.storage import buckets
+
+        return buckets.locate(location)
+    if kind not in ("hf", "http", "https"):
+        raise InputError(
+            f"cannot read {public(location)}; use a path, hf://, https://, s3://, gs:// or az://"
+        )
+    from tensorgraft.storage import hub, web
+
+    on_hub = location if kind == "hf" else hub.from_web_address(location)
+    return hub.locate(on_hub) if on_hub else web.locate(location)
 
 
 def beside(source: Source) -> Folder:
     """The folder that holds a source, where an index finds its shards."""
-    if isinstance(source, local.LocalFile):
-        return local.folder(os.path.dirname(source.location) or ".")
-    return Folder(source.location, source.name, {})
+    return source.beside()
+
+
+def expect(extents: Iterable[Extent]) -> None:
+    """Say which ranges are about to be read, in order, so that remote reads can be merged."""
+    # Until that module is loaded there is no remote file, and no reason to draw the extents.
+    if f"{__name__}.remote" in sys.modules:
+        from tensorgraft.storage import remote
+
+        remote.expect(extents)

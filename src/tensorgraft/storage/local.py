@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
 from tensorgraft.errors import InputError
-from tensorgraft.storage.source import Folder, Source
+from tensorgraft.storage.source import Folder, Source, changed
 from tensorgraft.text import did_you_mean
 
 _FOLDER_DEPTH = 3
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(@.+)?"
 
 
 class LocalFile(Source):
@@ -35,6 +37,9 @@ class LocalFile(Source):
                     self._fill(descriptor, offset, row)
                 offset += stride
 
+    def beside(self) -> Folder:
+        return folder(os.path.dirname(self.location) or ".")
+
     @contextmanager
     def opened(self) -> Iterator[int]:
         """A descriptor to read from. Leaving the block fails if the file has changed."""
@@ -48,7 +53,7 @@ class LocalFile(Source):
         finally:
             os.close(descriptor)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise self._changed()
+            raise changed(self.location)
 
     def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
         while buffer:
@@ -57,14 +62,8 @@ class LocalFile(Source):
             except OSError as error:
                 raise _unreadable(self.location, error) from None
             if count == 0:
-                raise self._changed()
+                raise changed(self.location)
             buffer, offset = buffer[count:], offset + count
-
-    def _changed(self) -> InputError:
-        return InputError(
-            f"{self.location} changed after it was opened"
-            "\n  wait until nothing writes to it, then try again"
-        )
 
 
 class _Listing(Mapping[str, Source]):
@@ -131,8 +130,9 @@ def _hint(location: str) -> str:
     if os.path.islink(location):
         return f"\n  it is a link to {os.readlink(location)}, which is gone"
     if os.access(parent or ".", os.R_OK) and os.path.isdir(parent or "."):
-        return did_you_mean(name, os.listdir(parent or "."))
-    if location.count("/") == 1 and not location.startswith((".", "/")):
+        if near := did_you_mean(name, os.listdir(parent or ".")):
+            return near
+    if re.fullmatch(_HUB_NAME, location):
         return f"\n  for a model on the Hugging Face Hub, write hf://{location}"
     return ""
 

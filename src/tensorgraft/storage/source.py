@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorgraft.errors import FormatError
+from tensorgraft.errors import FormatError, InputError
 
 
 class Source(ABC):
@@ -30,18 +30,35 @@ class Source(ABC):
         for row, start in enumerate(range(0, len(buffer), length)):
             self.read_into(offset + row * stride, buffer[start : start + length])
 
+    def beside(self) -> Folder:
+        """The folder that holds it."""
+        return Folder(self.location, self.name, {})
+
+    def spooled(self, offset: int, size: int) -> Source:
+        """These same bytes, from where a range of them can be read over and over in any order."""
+        return self
+
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """`length` bytes from `offset`; by default, all that follow."""
         length = self.size - offset if length is None else length
+        self.check_range(offset, length)
+        buffer = bytearray(length)
+        if length:
+            self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
             raise FormatError(
                 f"{self.location} is cut short or damaged: it has {self.size:,} bytes, "
                 f"and needs {length:,} at offset {offset:,}"
             )
-        buffer = bytearray(length)
-        if length:
-            self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+
+
+def changed(location: str) -> InputError:
+    return InputError(
+        f"{location} changed after it was opened\n  wait until nothing writes to it, then try again"
+    )
 
 
 class Extent(NamedTuple):
@@ -70,8 +87,14 @@ class Folder:
     name: str
     files: Mapping[str, Source]
     revision: str | None = None
+    remote: bool = False  # whether its files are worth opening several at a time
+    listed: bool = True  # if not, iterating gives only the files that were looked for
+
+    def look_for(self, names: Iterable[str]) -> None:
+        """Find out at once which of these files exist, where there is no listing."""
 
     def child(self, name: str) -> Folder:
         prefix = f"{name}/"
         files = {n[len(prefix) :]: self.files[n] for n in self.files if n.startswith(prefix)}
-        return Folder(f"{self.location.rstrip('/')}/{name}", name, files, self.revision)
+        location = f"{self.location.rstrip('/')}/{name}"
+        return Folder(location, name, files, self.revision, self.remote)

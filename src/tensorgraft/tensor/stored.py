@@ -33,6 +33,11 @@ class Stored(Tensor):
         return None if self.strides else [Extent(self.source, self.offset, self.nbytes)]
 
     @property
+    def reach(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        return _span(self.grid, self.strides) * self.dtype.itemsize if self.strides else self.nbytes
+
+    @property
     def footprint(self) -> int:
         return self.dtype.itemsize * (2 if self.strides else 1)
 
@@ -52,33 +57,40 @@ class Stored(Tensor):
         order = [axis for axis, stride in enumerate(strides) if stride and len(box[axis]) > 1]
         order.sort(key=lambda axis: -strides[axis])
         values = np.empty([len(box[axis]) for axis in order], self.dtype.numpy)
-        self._gather(values, start, [strides[axis] for axis in order])
+        moves, source = [strides[axis] for axis in order], self.source
+        if not boxes.is_row_major(values.shape, moves):
+            source = source.spooled(self.offset, self.reach)
+        self._gather(source, values, start, moves)
         steps = dict(zip(order, boxes.row_major(values.shape), strict=True))
         work.tally("bytes_read", values.nbytes)
         shape = boxes.shape_of(box)
         return memory.strided(values, 0, shape, [steps.get(axis, 0) for axis in range(len(box))])
 
-    def _gather(self, into: Array, start: int, strides: Sequence[int]) -> None:
+    def _gather(self, source: Source, into: Array, start: int, strides: Sequence[int]) -> None:
         item, shape = self.dtype.itemsize, into.shape
         offset = self.offset + start * item
         if boxes.is_row_major(shape, strides):
-            self.source.read_into(offset, memory.as_bytes(into))
+            source.read_into(offset, memory.as_bytes(into))
             return
-        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        span = _span(shape, strides)
         row = into.size // shape[0]
         dense = (strides[0] - row) * item <= _GAP_BYTES
         if dense and span * item <= work.BLOCK_BYTES:
             flat = np.empty(span, into.dtype)
-            self.source.read_into(offset, memory.as_bytes(flat))
+            source.read_into(offset, memory.as_bytes(flat))
             memory.copy_into(into, memory.strided(flat, 0, shape, strides))
         elif not dense and boxes.is_row_major(shape[1:], strides[1:]):
-            self.source.read_rows(offset, strides[0] * item, row * item, memory.as_bytes(into))
+            source.read_rows(offset, strides[0] * item, row * item, memory.as_bytes(into))
         elif shape[0] == 1:
-            self._gather(into[0, ...], start, strides[1:])
+            self._gather(source, into[0, ...], start, strides[1:])
         else:
             half = shape[0] // 2
-            self._gather(into[:half], start, strides)
-            self._gather(into[half:], start + half * strides[0], strides)
+            self._gather(source, into[:half], start, strides)
+            self._gather(source, into[half:], start + half * strides[0], strides)
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
 class Literal(Tensor):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tensorgraft import formats, provenance
@@ -24,24 +24,34 @@ CONFIG = "config.json"
 MAX_JSON_BYTES = 200_000_000
 
 _READABLE = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz")
+# What to ask a web server for, since it cannot say what a folder holds.
+_USUAL_SIDE_FILES = (
+    *(CONFIG, "adapter_config.json", "generation_config.json", "quantize_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tokenizer.model"),
+    *("spiece.model", "sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
+    folder.look_for([CONFIG, provenance.FILE, *_usual_weights(options.variant)])
     config = _config(folder)
     name, warnings = _choose(folder, config, options.variant)
     source = folder.files[name]
     if name.lower().endswith(".json"):
-        return _assemble(folder, name, _indexed(folder, source, options), config, warnings)
+        return _assemble(folder, source, _indexed(folder, source, options), config, warnings)
     single = _read_shard(source, ReadOptions(options.root))
     shards = Shards(folder, dict.fromkeys(single, name), lambda _: single)
     shards.open(name)
-    return _assemble(folder, name, shards, config, warnings, single)
+    return _assemble(folder, source, shards, config, warnings, single)
 
 
 def read_index(folder: Folder, index: Source) -> Checkpoint:
     """The model that one index describes, whatever else its folder holds."""
     shards = _indexed(folder, index, ReadOptions())
-    return _assemble(folder, index.name, shards, _config(folder), [])
+    folder.look_for([CONFIG, provenance.FILE])
+    return _assemble(folder, index, shards, _config(folder), [])
 
 
 def read_json(source: Source) -> dict[str, Any]:
@@ -53,6 +63,14 @@ def read_json(source: Source) -> dict[str, Any]:
     if not data.lstrip().startswith(b"{"):
         detect(source)  # names an empty file, a Git LFS pointer or an HTML page
     return parse_object(data, source.location)
+
+
+def _usual_weights(variant: str | None) -> Iterator[str]:
+    infix = f".{variant}" if variant else ""
+    for stem in naming.STEMS:
+        for kind in ("safetensors", "bin"):
+            yield f"{stem}{infix}.{kind}"
+            yield f"{stem}.{kind}.index{infix}.json"
 
 
 def _config(folder: Folder) -> dict[str, Any] | None:
@@ -78,6 +96,11 @@ def _choose(
             f"reading {first.name}, as its loader would"
             for name in hidden
         ]
+    if not folder.listed:
+        raise InputError(
+            f"found no weights under their usual names in {folder.location}/"
+            "\n  give the address of the file or the index itself"
+        )
     if any(file.variant == variant for file in known):
         raise InputError(f"{folder.location} holds shards but not their index; download it too")
     if variant is not None or known:
@@ -130,27 +153,29 @@ def _read_shard(source: Source, options: ReadOptions) -> Checkpoint:
 
 def _assemble(
     folder: Folder,
-    name: str,
+    source: Source,
     shards: Shards,
     config: Mapping[str, Any] | None,
     warnings: Sequence[str],
     single: Checkpoint | None = None,
 ) -> Checkpoint:
-    named = naming.parse(name)
+    name, named = source.name, naming.parse(source.name)
+    # Without a listing, each shard's size would cost a request; the index stands for them all.
+    measured = [folder.files.get(shard) for shard in shards.names] if folder.listed else [source]
     record = folder.files.get(provenance.FILE)
     input = Input(
         folder.location,
         folder.name,
         single.input.format if single else "pytorch" if ".bin." in name.lower() else "safetensors",
-        size=sum(folder.files[shard].size for shard in shards.names if not shards.is_absent(shard)),
-        revision=folder.revision,
+        size=sum(file.size for file in measured if file),
+        revision=folder.revision or source.revision,
         shards=shards,
         stem=naming.STEMS[named.stem] if named else "model",
         variant=named.variant if named else None,
     )
     shared: dict[str, Any] = {
         "config": config,
-        "files": _side_files(folder, shards),
+        "files": _SideFiles(folder, shards.names),
         "history": provenance.history(record.read())
         if record
         else single.history
@@ -173,13 +198,29 @@ def _assemble(
     )
 
 
-def _side_files(folder: Folder, shards: Shards) -> dict[str, Source]:
+class _SideFiles(Mapping[str, Source]):
     """All but weights, hidden files, and the subfolders that hold weights of their own."""
-    other_models = {n.split("/")[0] for n in folder.files if "/" in n and naming.holds_weights(n)}
-    taken = {provenance.FILE, *shards.names, *other_models}
-    return {
-        name: folder.files[name]
-        for name in folder.files
-        if not (name.startswith(".") or name in taken or name.split("/")[0] in taken)
-        and not naming.holds_weights(name)
-    }
+
+    def __init__(self, folder: Folder, shards: Sequence[str]) -> None:
+        self._folder, self._shards = folder, shards
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        nested = (n for n in self._folder.files if "/" in n and naming.holds_weights(n))
+        return {provenance.FILE, *self._shards, *(name.split("/")[0] for name in nested)}
+
+    def _is_side_file(self, name: str) -> bool:
+        taken = name in self._taken or name.split("/")[0] in self._taken
+        return not (taken or name.startswith(".") or naming.holds_weights(name))
+
+    def __getitem__(self, name: str) -> Source:
+        if not self._is_side_file(name):
+            raise KeyError(name)
+        return self._folder.files[name]
+
+    def __iter__(self) -> Iterator[str]:
+        self._folder.look_for(_USUAL_SIDE_FILES)
+        return filter(self._is_side_file, self._folder.files)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

@@ -1,0 +1,216 @@
+"""S3, Google Cloud Storage and Azure, through obstore."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+from tensorgraft.errors import Error, InputError, OutputError
+from tensorgraft.storage import public, remote
+from tensorgraft.storage.source import Folder, Source, changed
+
+RETRIES = 6
+MAX_COPY_BYTES = 5 * 1024**3  # the most that S3 copies in one request
+
+_PART_BYTES, _MAX_PARTS, _PARTS_AT_ONCE = 8 * 1024 * 1024, 10_000, 4
+_ENDPOINTS = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SKIP_SIGNATURE=true if it is public",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or GOOGLE_SKIP_SIGNATURE=true if it is public",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME, with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY",
+}
+
+
+def parse(url: str, error: type[Error] = InputError) -> tuple[Bucket, str]:
+    """The bucket of a URL, and the key in it, without a slash at either end."""
+    found = re.fullmatch(r"(?s)(\w+)://([\w.$-]+)(?:/([^?]*))?", url)
+    key = (found[3] or "").strip("/") if found else ""
+    if not found or (key and not remote.is_plain_name(key)):
+        raise error(
+            f"{public(url)} is not a bucket and a key; write {url.partition(':')[0]}://BUCKET/KEY"
+            "\n  credentials come from the environment, never from the URL"
+        )
+    return Bucket(found[1].lower(), found[2], error), key
+
+
+def locate(url: str) -> Source | Folder:
+    bucket, key = parse(url)
+    file = bucket.find(key) if key and not url.endswith("/") else None
+    if file and file.size:
+        return file
+    folder = bucket.folder(key)  # some stores show a folder as an empty object
+    if folder.files:
+        return folder
+    if file:
+        return file
+    raise InputError(f"{bucket.url(key)} does not exist")
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Each machine takes its credentials from its own environment."""
+
+    scheme: str
+    name: str
+    error: type[Error] = InputError  # what its failures are raised as
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bucket, (self.scheme, self.name, self.error)
+
+    def url(self, key: str) -> str:
+        return f"{self.scheme}://{self.name}/{key}"
+
+    def find(self, key: str) -> Object | None:
+        with self.asking(key) as store, suppress(FileNotFoundError):
+            return Object(self, store.head(key))
+        return None
+
+    def files(self, prefix: str) -> dict[str, Object]:
+        """The objects under a prefix, by their names relative to it."""
+        start = len(prefix) + bool(prefix)
+        found: dict[str, Object] = {}
+        with self.asking(prefix) as store:
+            for page in store.list(prefix or None, chunk_size=1000):
+                found |= {entry["path"][start:]: Object(self, entry) for entry in page}
+                if len(found) > remote.MAX_LISTED_FILES:
+                    raise remote.too_many_files(self.url(prefix))
+        markers = set(map(posixpath.dirname, found))
+        return {n: f for n, f in found.items() if remote.is_plain_name(n) and n not in markers}
+
+    def folder(self, prefix: str) -> Folder:
+        location = self.url(prefix).rstrip("/")
+        return Folder(location, posixpath.basename(location), self.files(prefix), remote=True)
+
+    def put(self, key: str, chunks: Iterable[bytes | bytearray], size: int) -> None:
+        """Stream an object in parts. It appears whole or not at all."""
+        failures: list[BaseException] = []
+
+        def watched() -> Iterator[bytes | bytearray]:
+            try:
+                yield from chunks
+            except BaseException as error:
+                failures.append(error)
+                raise
+
+        part = max(_PART_BYTES, -(-size // _MAX_PARTS))
+        try:
+            with self.asking(key) as store:
+                if size <= part:
+                    store.put(key, b"".join(watched()), use_multipart=False)
+                else:
+                    store.put(key, watched(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+        except Error as error:
+            raise failures[0] if failures else error from None
+
+    def copy(self, old: str, new: str) -> None:
+        with self.asking(new) as store:
+            store.copy(old, new)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with self.asking(key) as store, suppress(FileNotFoundError):
+                store.delete(key)
+
+    @contextmanager
+    def asking(self, key: str) -> Iterator[Any]:
+        """The client, with its errors put in our words: its own may quote a credential."""
+        if find_spec("obstore") is None:
+            raise self.error(f"{self.scheme}:// needs obstore: pip install 'tensorgraft[cloud]'")
+        from obstore.exceptions import BaseError
+
+        try:
+            yield self._store
+        except (BaseError, OSError, ValueError) as error:
+            raise self._explain(self.url(key), error) from None
+
+    @cached_property
+    def _store(self) -> Any:
+        from obstore.store import from_url
+
+        client: Any = {"timeout": timedelta(minutes=15), "read_timeout": timedelta(minutes=2)}
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS[self.scheme])), "")
+        if endpoint.startswith("http://"):
+            client["allow_http"] = True
+        return from_url(
+            f"{self.scheme}://{self.name}",
+            client_options=client,
+            retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(minutes=3)},
+            credential_provider=self._profile(),
+        )
+
+    def _profile(self) -> Any:
+        """obstore does not read the profiles in ~/.aws, so boto3 does where it is installed."""
+        keys = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+        named = "AWS_PROFILE" in os.environ or os.path.exists(os.path.expanduser(keys))
+        given = os.environ.keys() & {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}
+        if self.scheme != "s3" or given or not named or find_spec("boto3") is None:
+            return None
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        try:
+            return Boto3CredentialProvider()
+        except Exception as error:
+            raise self.error(f"cannot use the AWS profile: {type(error).__name__}") from None
+
+    def _explain(self, url: str, error: Exception) -> Error:
+        text, kind = str(error), type(error).__name__
+        code = re.search(r"<Code>(\w+)</Code>", text)
+        status = re.search(r"status code:? (\d{3})", text)
+        said = f" ({found[1]})" if (found := code or status) else ""
+        verb = "write" if issubclass(self.error, OutputError) else "read"
+        hint = f"\n  set {_CREDENTIALS[self.scheme]}"
+        if kind == "PreconditionError":
+            return changed(url)
+        if "NoSuchBucket" in text or "ContainerNotFound" in text:
+            return self.error(f"the bucket {self.scheme}://{self.name} does not exist")
+        if isinstance(error, FileNotFoundError):
+            return self.error(f"{url} does not exist")
+        if kind in ("PermissionDeniedError", "UnauthenticatedError") or (
+            status and status[1] in ("401", "403")
+        ):
+            return self.error(f"not allowed to {verb} {url}{said}{hint}")
+        if "redirect" in text.lower():
+            return self.error(f"{url} is in another region; set AWS_REGION")
+        if re.search(r"/api/token|token request|metadata|must be specified|credential", text):
+            return self.error(f"cannot {verb} {url} without credentials{hint}")
+        if "error sending request" in text:
+            return self.error(f"cannot reach {url}\n  check the network and the endpoint")
+        if "partial response" in text:
+            return self.error(f"the server of {url} ignores requests for a range of bytes")
+        return self.error(f"cannot {verb} {url}: the store's client failed{said or f' ({kind})'}")
+
+
+class Object(remote.RemoteFile):
+    """An object, pinned to its ETag."""
+
+    def __init__(self, bucket: Bucket, entry: Mapping[str, Any]) -> None:
+        self.bucket, self.key, self._etag = bucket, entry["path"], entry["e_tag"]
+        super().__init__(bucket.url(self.key), entry["size"], (self._etag or "").strip('"') or None)
+
+    def fetch(self, offset: int, size: int) -> bytes:
+        options = {"range": (offset, offset + size), "if_match": self._etag}
+        with self.bucket.asking(self.key) as store:
+            reply = store.get(self.key, options={k: v for k, v in options.items() if v})
+            # Not every store that speaks S3 heeds If-Match.
+            found = Object(self.bucket, reply.meta)
+            if found.size != self.size or (self.revision and found.revision != self.revision):
+                raise changed(self.location)
+            data: bytes = reply.bytes()
+        if len(data) != size:
+            raise InputError(f"{self.location} gave {len(data):,} bytes where {size:,} were asked")
+        return data
+
+    def beside(self) -> Folder:
+        return self.bucket.folder(posixpath.dirname(self.key))
