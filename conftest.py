@@ -1,9 +1,11 @@
-"""The world in which docstring examples run: an empty folder with a small model in it."""
+"""Shared servers, and the world of docstring examples: a folder with two small models in it."""
 
 import numpy as np
 import pytest
 
 import tensorgraft as tg
+
+pytest_plugins = ["support.s3"]
 
 
 @pytest.fixture(autouse=True)

@@ -45,12 +45,13 @@ class Row:
     extra: Callable[[], list[tuple[str, str, str, bool]]] | None = None
     opt_in: bool = False  # runs only when it is named
     runs: int | None = None
+    out: Path = OUT
 
 
-def timed(command, exit_codes=(0,)):
+def timed(command, exit_codes=(0,), out=OUT):
     """Seconds and peak resident megabytes of one process."""
-    shutil.rmtree(OUT, ignore_errors=True)
-    OUT.mkdir(parents=True)
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
     os.sync()
     # GNU time reports the child's own peak; wait4 here would include this process's at the fork.
     usage = ROOT / "usage"
@@ -70,12 +71,12 @@ def timed(command, exit_codes=(0,)):
 def measure(row, runs):
     """The median seconds and largest peak of each command, and the verdict on each target."""
     commands = row.commands()
-    timed(commands[OURS], row.exit_codes)  # brings the input into the page cache
+    timed(commands[OURS], row.exit_codes, row.out)  # brings the input into the page cache
     samples = {label: [] for label in commands}
     extra = []
     for _ in range(row.runs or runs):
         for label in random.sample(list(commands), len(commands)):
-            samples[label].append(timed(commands[label], row.exit_codes))
+            samples[label].append(timed(commands[label], row.exit_codes, row.out))
             if label == OURS and row.extra:
                 extra = row.extra()
     seconds = {label: statistics.median(s for s, _ in found) for label, found in samples.items()}
@@ -92,5 +93,5 @@ def measure(row, runs):
         verdicts.append(
             ("peak memory", f"{peak:.0f} MB", f"<= {row.peak_mb:g} MB", peak <= row.peak_mb)
         )
-    shutil.rmtree(OUT, ignore_errors=True)
+    shutil.rmtree(row.out, ignore_errors=True)
     return {"work": row.work, "seconds": seconds, "peak_mb": peaks, "verdicts": verdicts + extra}

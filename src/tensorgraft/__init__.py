@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that a command pays only for what it runs.
 _MODULES = {
+    "adapters": ("capture_lora", "check_lora", "restore_lora"),
     "api.converting": ("convert",),
     "api.opening": ("open", "from_arrays"),
     "api.report": ("Report",),
@@ -36,7 +37,7 @@ _MODULES = {
     "models.layers": ("layers",),
     "models.lora.extracting": ("extract_lora",),
     "models.lora.merging": ("merge_lora",),
-    "models.lora.records": ("lora_info", "capture_lora", "check_lora", "restore_lora"),
+    "models.lora.records": ("lora_info",),
     "ops.algebra": ("matmul", "scale", "add"),
     "ops.casting": ("cast",),
     "ops.cleaning": ("clean_names",),

@@ -12,7 +12,7 @@ from tensorgraft.deferred import Array
 from tensorgraft.errors import InputError, MissingTensorError
 from tensorgraft.families import quantised, ties
 from tensorgraft.storage import Source
-from tensorgraft.tensor import Tensor, work
+from tensorgraft.tensor import Tensor, streaming, work
 from tensorgraft.text import did_you_mean
 
 if TYPE_CHECKING:
@@ -139,6 +139,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """Read every tensor into memory. `dtype` casts the floating ones."""
         self.open_shards()
         tensors = list(dict.fromkeys(self.values()))
+        streaming.expect(tensors)
         arrays = work.each(lambda t: t.numpy(dtype if t.dtype.floating else None), tensors)
         read = dict(zip(tensors, arrays, strict=True))
         return {name: read[tensor] for name, tensor in self.items()}

@@ -12,12 +12,13 @@ def convert(
     *,
     clean_names: bool = False,
     dequantize: bool = False,
+    dtype: object = None,
     like: Checkpoint | Location | None = None,
 ) -> Checkpoint:
     """What `tensorgraft convert` does before `save` changes the container, dtype or sharding.
 
     `like` is a model folder whose config and tokenizer to take, and whose names and shapes the
-    tensors must have.
+    tensors must have. `dtype` is what `dequantize` decodes to.
 
     >>> tg.save(tg.convert(model, like="model/"), "joined.safetensors").tensors
     38
@@ -29,7 +30,7 @@ def convert(
     if dequantize:
         from tensorgraft.ops import dequantizing
 
-        checkpoint = dequantizing.dequantize(checkpoint)
+        checkpoint = dequantizing.dequantize(checkpoint, dtype=dtype)
     if like is not None:
         from tensorgraft.models.likeness import make_like
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorgraft import engine, formats, provenance
+from tensorgraft import engine, formats, provenance, storage
 from tensorgraft.api.report import Report, cast_warnings, listing
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.configs import config_changes
-from tensorgraft.errors import OutputError, refuse
+from tensorgraft.errors import Findings, OutputError, refuse
 from tensorgraft.ops.casting import cast
 from tensorgraft.ops.selection import Patterns
 from tensorgraft.plan import Plan
@@ -47,6 +47,10 @@ def save(
     output = os.fspath(output)
     if not output:
         raise OutputError("the name of the output is empty")
+    if storage.public(output) != output:
+        raise OutputError(f"give {storage.public(output)} without a password or a query")
+    if storage.scheme(output) and (link or resume):
+        raise OutputError("--link and --resume need an output on a file system")
     is_folder = formats.output_format(output) == "folder"
     checkpoint.open_shards()
     if not checkpoint:
@@ -103,7 +107,7 @@ def _without_stale_config(checkpoint: Checkpoint, output: str) -> Checkpoint:
                 f"left out config.json, which no longer describes the tensors: {some(problems, 2)}"
             )
             checkpoint = replace(checkpoint, config=None, warnings=[*checkpoint.warnings, warning])
-    if checkpoint.config is None and os.path.exists(os.path.join(output, "config.json")):
+    if checkpoint.config is None and engine.holds(output, "config.json"):
         if opened.config is not None and _replaces_input(checkpoint, output):
             raise OutputError(
                 f"the config.json in {output} would no longer describe its weights"
@@ -121,6 +125,15 @@ def _replaces_input(checkpoint: Checkpoint, output: str) -> bool:
     return output.rstrip("/") == location.rstrip("/")
 
 
+def _from_tallies(tallies: Mapping[str, Mapping[str, float]]) -> Findings:
+    """What only the values could tell: what casts and merges lost to rounding."""
+    if not tallies:
+        return Findings()
+    from tensorgraft.models.lora.merged import rounding
+
+    return Findings(warnings=list(cast_warnings(tallies))) + rounding(tallies)
+
+
 def _report(
     checkpoint: Checkpoint,
     plan: Plan,
@@ -131,8 +144,10 @@ def _report(
     verified: bool,
 ) -> Report:
     tensors = [tensor for file in plan.files for tensor in file.tensors.values()]
-    old, new = checkpoint.inputs[0].config, checkpoint.config if plan.folder else None
-    input, details = checkpoint.input, dict(checkpoint.details)
+    has_config = plan.folder or plan.format == "gguf"
+    old, new = checkpoint.inputs[0].config, checkpoint.config if has_config else None
+    noted = _from_tallies(outcome.tallies)
+    input, details = checkpoint.input, {**checkpoint.details, **noted.details}
     if input.root is not None:
         details |= {"root": input.root, "other_roots": list(input.other_roots)}
     return Report(
@@ -152,7 +167,7 @@ def _report(
             *plan.warnings,
             *plan.losses,
             *outcome.warnings,
-            *cast_warnings(outcome.tallies),
+            *noted.warnings,
         ],
         config_changes=list(config_changes(old, new))
         if old is not None and new is not None

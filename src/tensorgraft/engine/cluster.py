@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -58,9 +59,14 @@ def _task(produce: Producer, file: OutputFile, memory: int) -> Receipt | Error |
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    private = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback, on any system
+        "RAY_AUTH_MODE": "token",  # keeps out the machine's other users
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
     with ExitStack() as stack:
-        # The second variable keeps Ray on loopback on any system, and is read on import.
+        # Ray reads these when it is imported.
         stack.enter_context(_environment(private if address == "local" else {}))
         try:
             import ray

@@ -38,7 +38,7 @@ def files_in(folder: str) -> Iterator[str]:
 
 def check_place(output: str, plan: Plan, force: bool) -> None:
     path = resolve(output)
-    if _in_hub_cache(path):
+    if in_hub_cache(path):
         raise OutputError(f"{output} is in the Hugging Face cache, which is never written")
     if plan.folder and _is_within(os.getcwd(), path):
         raise OutputError(f"{output} is or holds the working directory; name a folder of its own")
@@ -81,7 +81,7 @@ def _is_within(path: str, folder: str) -> bool:
     return os.path.commonpath([path, folder]) == folder
 
 
-def _in_hub_cache(path: str) -> bool:
+def in_hub_cache(path: str) -> bool:
     home = os.environ.get("HF_HOME") or os.path.join(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
     )

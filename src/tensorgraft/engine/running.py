@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from tensorgraft import storage
 from tensorgraft.engine import destination, sharing
 from tensorgraft.engine.publishing import publish
 from tensorgraft.engine.staging import Stage, recover, staged
@@ -43,8 +44,17 @@ class Outcome:
     warnings: Sequence[str] = ()
 
 
+def _unseen(size: int) -> None:
+    """A worker's progress, which shows when its file is done."""
+
+
 def preflight(plan: Plan, output: str, settings: Settings) -> list[str]:
     """Refuse an output that must not be written, and warn of one that may not fit."""
+    if storage.scheme(output):
+        from tensorgraft.engine import uploading
+
+        uploading.check_place(output, plan, settings.force)
+        return []
     with _as_output_error(output):
         destination.check_place(output, plan, settings.force)
         try:
@@ -57,9 +67,10 @@ def preflight(plan: Plan, output: str, settings: Settings) -> list[str]:
 def run(plan: Plan, output: str, settings: Settings) -> Outcome:
     """Write, verify and publish. If anything fails, the output is left as it was."""
     with _as_output_error(output):
-        receipts, resumed = _run_locally(plan, output, settings)
+        carry_out = _run_in_store if storage.scheme(output) else _run_locally
+        receipts, resumed = carry_out(plan, output, settings)
     linked = sum(receipt.bytes_linked for receipt in receipts)
-    unlinked = "--link found no untouched shard on the output's file system, so all were written"
+    unlinked = "--link found no untouched shard on this file system and outside the Hub cache"
     return Outcome(
         sum(receipt.bytes_read for receipt in receipts),
         sum(receipt.bytes_cloned for receipt in receipts),
@@ -68,6 +79,39 @@ def run(plan: Plan, output: str, settings: Settings) -> Outcome:
         {name: counts for receipt in receipts for name, counts in receipt.tallies.items()},
         [unlinked] if settings.link and not linked else [],
     )
+
+
+def holds(output: str, name: str) -> bool:
+    """Whether the folder at an output already has a file of this name."""
+    if storage.scheme(output):
+        from tensorgraft.engine import uploading
+
+        return uploading.holds(output, name)
+    return os.path.exists(os.path.join(destination.resolve(output), name))
+
+
+def _run_in_store(plan: Plan, output: str, settings: Settings) -> tuple[list[Receipt], int]:
+    from tensorgraft.engine import uploading
+
+    receipts: list[Receipt] = []
+    advance = work.meter("uploading", plan.size)
+    with uploading.publishing(plan, output, settings.force) as urls:
+        places = {file.name: url for file, url in zip(plan.files, urls, strict=True)}
+        if settings.ray:
+            _spread(
+                partial(_upload, places, settings), plan.files, settings, receipts.append, advance
+            )
+        else:
+            receipts = [_upload(places, settings, file, advance) for file in plan.files]
+    return receipts, 0
+
+
+def _upload(
+    places: Mapping[str, str], settings: Settings, file: OutputFile, advance: Advance = _unseen
+) -> Receipt:
+    from tensorgraft.engine.uploading import upload_file
+
+    return upload_file(file, places[file.name], settings.verify, advance)
 
 
 def _run_locally(plan: Plan, output: str, settings: Settings) -> tuple[list[Receipt], int]:
@@ -128,7 +172,7 @@ def _produce_apart(stage: Stage, settings: Settings, file: OutputFile) -> Receip
             "\n  write to a file system that all nodes share, or to an object store"
         )
     with tempfile.TemporaryDirectory(dir=stage.work) as attempt:
-        [receipt] = _produce([file], attempt, settings, lambda size: None)
+        [receipt] = _produce([file], attempt, settings, _unseen)
         final = os.path.join(stage.new, file.name)
         os.makedirs(os.path.dirname(final), exist_ok=True)
         os.replace(os.path.join(attempt, file.name), final)

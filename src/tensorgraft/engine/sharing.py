@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from tensorgraft.engine.destination import in_hub_cache
 from tensorgraft.engine.spans import Span, needs_crcs, spans
 from tensorgraft.plan import OutputFile
 from tensorgraft.storage import Extent
@@ -33,10 +34,13 @@ def untouched(file: OutputFile) -> LocalFile | None:
 
 
 def link(source: LocalFile, path: str) -> bool:
-    """Hard-link a whole file, if it is on the same file system."""
+    """Hard-link a whole file, if it is on the same file system and not in the Hub cache."""
+    original = os.path.realpath(source.path)
+    if in_hub_cache(original):
+        return False  # another program that edited the output in place would damage the cache
     with source.opened():
         try:
-            os.link(os.path.realpath(source.path), path)
+            os.link(original, path)
         except OSError:
             return False
     return True

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError
+from tensorgraft.families.gguf import needs_f32
+from tensorgraft.families.precision import with_dtype
 from tensorgraft.ops.selection import Patterns, choose, listed, transformed
 from tensorgraft.tensor import Tensor, casting
 from tensorgraft.text import counted, some
-
-CONFIG_KEYS = ("dtype", "torch_dtype")
 
 
 def cast(
@@ -41,32 +38,30 @@ def cast(
         spared = {entry.tensor for entry in kept.values()}
         chosen = {name: entry for name, entry in chosen.items() if entry.tensor not in spared}
     skipped: dict[str, None] = {}
+    vectors: list[str] = []
 
     def change(name: str, tensor: Tensor) -> Tensor:
         if group := checkpoint.groups.get(name):
             skipped[group.weight] = None
         elif tensor.dtype.packed:
             skipped[name] = None
+        elif target is not DType.F32 and needs_f32(checkpoint.config, name, tensor.ndim):
+            vectors.append(name)
         elif tensor.dtype.floating:
             return casting.cast(tensor, target, clamp=clamp, name=repr(name))
         return tensor
 
     entries = transformed(checkpoint, chosen, change, "cannot cast:")
-    left = f"the cast skipped {counted(len(skipped), 'quantised weight')}: {some(skipped, 2)}"
+    warnings = [
+        f"the cast skipped {counted(len(names), noun)}{reason}: {some(names, 2)}"
+        for names, noun, reason in (
+            (skipped, "quantised weight", ""),
+            (vectors, "vector", " that llama.cpp needs in F32"),
+        )
+        if names
+    ]
     config = checkpoint.config
     if config is not None and (not given["patterns"] or len(chosen) == len(entries)):
         config = with_dtype(config, target)
     step = {"op": "cast", "dtype": target, **given, "clamp": clamp}
-    return checkpoint.edit(step, entries, config=config, warnings=[left] if skipped else [])
-
-
-def with_dtype(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
-    """The config, and those of its towers, with every dtype that they state replaced."""
-
-    def updated(key: str, value: Any) -> Any:
-        if key in CONFIG_KEYS and isinstance(value, str):
-            return dtype.long_name
-        is_tower = isinstance(value, Mapping) and "quantiz" not in key
-        return with_dtype(value, dtype) if is_tower else value
-
-    return {key: updated(key, value) for key, value in config.items()}
+    return checkpoint.edit(step, entries, config=config, warnings=warnings)

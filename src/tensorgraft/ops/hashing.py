@@ -39,7 +39,8 @@ def hash(
 def tensor_digests(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The XXH3-128 of each stored tensor's bytes."""
     checkpoint.open_shards()
-    tensors = sorted(dict.fromkeys(checkpoint.values()), key=lambda tensor: -tensor.nbytes)
+    tensors = list(dict.fromkeys(checkpoint.values()))
+    streaming.expect(tensors)
     advance = work.meter("hashing", sum(tensor.nbytes for tensor in tensors))
 
     def digest(tensor: Tensor) -> bytes:

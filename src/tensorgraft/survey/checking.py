@@ -70,6 +70,7 @@ def check(
 
 
 def _shard_problems(shards: Shards) -> Iterator[str]:
+    shards.open_ahead(shards.names)
     indexed: dict[str, list[str]] = {}
     for name, shard in shards.of_tensor.items():
         indexed.setdefault(shard, []).append(name)

@@ -48,10 +48,12 @@ class Tensor:
         `ndim` is the number of axes to insist on. A packed dtype reads as its bytes.
         """
         from tensorgraft.tensor.casting import cast
+        from tensorgraft.tensor.streaming import expect
 
         if ndim is not None and ndim != self.ndim:
             raise EditError(f"expected {ndim} axes, found {self.ndim}: shape {list(self.shape)}")
         tensor = self if dtype is None else cast(self, DType.parse(dtype))
+        expect([tensor])
         values = np.empty(tensor.grid, tensor.dtype.numpy)
         for box in tensor.blocks():
             memory.copy_into(values[(*boxes.slices(box), ...)], tensor.read(box))

@@ -20,4 +20,4 @@ def command(session: Session, src: str, no_strict: bool, **options: Any) -> int:
     findings = check(
         src, strict=not no_strict, root=session.root, variant=session.variant, **options
     )
-    return session.conclude(findings, f"{src}: no problems found")
+    return session.conclude(findings, "no problems found")

@@ -26,4 +26,4 @@ from tensorgraft.cli.writing import Writer, writes
 @writes
 def command(session: Session, writer: Writer, src: str, **options: Any) -> None:
     """Change the container, the dtype or the sharding."""
-    writer.save(convert(session.open(src), **options))
+    writer.save(convert(session.open(src), dtype=writer.flags["dtype"], **options))

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test quick lint bench fuzz faults release-check clean
+
+demo: .venv/package  ## Install the package alone, and run real commands on a generated model
+	@bash examples/demo.sh
+
+test: .venv/dev .venv/programs  ## All tests, against outside oracles and real models
+	pytest -n auto --dist loadfile
+
+quick: .venv/dev  ## The tests that need no download, server, browser or cluster
+	pytest -n auto --dist loadfile -m "not slow"
+
+lint: .venv/dev
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+bench: .venv/dev .venv/programs  ## Needs about 45 GB of disk; ROWS="extract ls" picks rows
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m benchmarks $(ROWS)
+
+fuzz: .venv/dev  ## Five minutes for each parser
+	pip install -q atheris
+	python -m fuzz --seconds 300
+
+faults: .venv/dev  ## SIGKILL at 200 random moments, and the other faults of a write
+	KILLS=200 pytest -n auto tests/engine/test_kills.py tests/engine/test_publishing.py
+
+release-check: .venv/dev  ## Build, install into clean venvs, and run the main job without torch
+	bash .ci/release-check
+
+clean:
+	rm -rf .venv .tools .bench .fuzz demo dist
+
+.venv/package: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+# torch goes first and alone, so that no other package asks for a newer, larger build.
+.venv/dev: .venv/package requirements-dev.txt
+	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt)
+	$(BIN)/pip install -q -r requirements-dev.txt
+	@touch $@
+
+.venv/programs: .ci/install-programs | .venv/package
+	bash .ci/install-programs
+	@touch $@
