@@ -17,6 +17,9 @@ from tensorgraft.tensor.base import Tensor
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.reshaping import reshape
 
+_SKIPPED_ELEMENTS = 2048  # reading past this many is cheaper than another read
+_MAX_RUNS = 1024  # more runs than this are gathered in blocks, not copied one by one
+
 
 def axis_of(tensor: Tensor, axis: int) -> int:
     """`axis` counted from the front."""
@@ -47,8 +50,9 @@ class Sliced(Tensor):
     def read(self, box: Box) -> Array:
         wanted = [r[part.start : part.stop] for r, part in zip(self.ranges, box, strict=True)]
         covering = tuple(range(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in wanted)
-        steps = (slice(None, None, r.step) for r in wanted)
-        return self.inputs[0].read(covering)[(*steps, ...)]
+        steps: Any = (*(slice(None, None, r.step) for r in wanted), ...)
+        values: Array = self.inputs[0].read(covering)[steps]
+        return values
 
     def extents(self) -> list[Extent] | None:
         strides = boxes.row_major(self.inputs[0].grid)
@@ -151,6 +155,54 @@ class Joined(Tensor):
         return self.dtype.itemsize + max(tensor.footprint for tensor in self.inputs)
 
 
+class Taken(Tensor):
+    """Positions of one axis, in any order and with repeats."""
+
+    def __init__(self, tensor: Tensor, indices: Sequence[int], axis: int) -> None:
+        self.axis = axis = axis_of(tensor, axis)
+        length = tensor.shape[axis]
+        for index in indices:
+            if not -length <= index < length:
+                raise EditError(f"axis {axis} of {list(tensor.shape)} has no index {index}")
+        if tensor.dtype.packed and (axis == tensor.ndim - 1 or len(tensor.grid) < tensor.ndim):
+            raise _cuts_blocks(tensor)
+        self.indices = tuple(int(index) % length for index in indices)
+        self.inputs, self.dtype = (tensor,), tensor.dtype
+        self.shape = (*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :])
+
+    def read(self, box: Box) -> Array:
+        axis, values = self.axis, np.empty(boxes.shape_of(box), self.dtype.numpy)
+        into = np.moveaxis(memory.as_bits(values), axis, 0)
+        wanted = np.array(self.indices[box[axis].start : box[axis].stop])
+        order = np.argsort(wanted)
+        wanted = wanted[order]
+        # Positions that lie close together share a read, which is never larger than the box.
+        reach = 1 + _SKIPPED_ELEMENTS // boxes.size_of(box[axis + 1 :])
+        windows = (wanted - wanted[0]) // len(wanted)
+        cuts = np.flatnonzero((np.diff(wanted) > reach) | (np.diff(windows) > 0)) + 1
+        for places, near in zip(np.split(order, cuts), np.split(wanted, cuts), strict=True):
+            part = self.inputs[0].read(boxes.with_axis(box, axis, range(near[0], near[-1] + 1)))
+            into[places] = np.moveaxis(memory.as_bits(part), axis, 0)[near - near[0]]
+        return values
+
+    def extents(self) -> list[Extent] | None:
+        runs: list[range] = []
+        for index in self.indices:
+            start = runs.pop().start if runs and runs[-1].stop == index else index
+            runs.append(range(start, index + 1))
+        if not 0 < len(runs) <= _MAX_RUNS:
+            return None
+        return Joined([narrow(self.inputs[0], self.axis, run) for run in runs], self.axis).extents()
+
+    @property
+    def footprint(self) -> int:
+        return 2 * self.dtype.itemsize + self.inputs[0].footprint
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.inputs[0].bytes_to_read * self.size // max(1, self.inputs[0].size)
+
+
 def narrow(tensor: Tensor, axis: int, part: range) -> Tensor:
     """A range, with any step, of one axis."""
     return Sliced(tensor, boxes.with_axis(boxes.whole(tensor.shape), axis_of(tensor, axis), part))
@@ -182,15 +234,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def take(tensor: Tensor, indices: Sequence[int], axis: int = 0) -> Tensor:
     """The given positions of an axis, in the given order."""
-    length = tensor.shape[axis_of(tensor, axis)]
-    runs: list[range] = []
-    for index in indices:
-        if not -length <= index < length:
-            raise EditError(f"axis {axis} of {list(tensor.shape)} has no index {index}")
-        index %= length
-        start = runs.pop().start if runs and runs[-1].stop == index else index
-        runs.append(range(start, index + 1))
-    return Joined([narrow(tensor, axis, run) for run in runs or [range(0)]], axis)
+    return Taken(tensor, indices, axis)
 
 
 def subscript(tensor: Tensor, index: Any) -> Tensor:

@@ -1,0 +1,175 @@
+"""Checking names, shapes, dtypes and config fields against what is expected of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import EditError, refuse
+from tensorgraft.ops.selection import Patterns, listed
+from tensorgraft.ops.sizes import SYMBOLS, Size, setting
+from tensorgraft.ops.slots import combinations, slots_of, spelled
+from tensorgraft.ops.symbols import Symbols
+from tensorgraft.pattern import Match, Pattern
+
+Shapes = Mapping[str, Sequence[Size]]
+
+
+class Fit(NamedTuple):
+    """How a checkpoint compares with one set of expectations."""
+
+    named: set[str]  # the tensors that they speak of
+    missing: list[str]
+    misshapen: dict[str, str]  # what is wrong with each
+    conflicts: list[str]  # sizes and config fields that disagree
+    sizes: dict[str, int]
+
+
+def expect(
+    checkpoint: Checkpoint,
+    *patterns: Patterns,
+    shapes: Shapes | None = None,
+    optional: Shapes | None = None,
+    count: Mapping[str, Size] | None = None,
+    sizes: Mapping[str, Size] | None = None,
+    dtype: object = None,
+    config: Mapping[str, Any] | None = None,
+    complete: bool = False,
+) -> Checkpoint:
+    """Fail, with every problem at once, unless the checkpoint is as described.
+
+    Each pattern must match. `shapes` and `optional` give the shapes of whole names; a word in a
+    shape that is not a config field is a symbol, which later steps can use as a size. `count`
+    is the number of values of a capture, `sizes` are equations, `config` holds the values that
+    a field may have if it is set, and with `complete` any other tensor is an error.
+
+    >>> tg.expect(model, shapes={"*.up_proj.weight": ["2 * half", "width"]}).details["sizes"]
+    {'width': 8, 'half': 8}
+    """
+    given: dict[str, Any] = {"shapes": shapes, "optional": optional, "count": count, "sizes": sizes}
+    found = fit(checkpoint, listed(*patterns), dtype=dtype, config=config, **given)
+    others = unexpected(checkpoint, found.named) if complete else []
+    refuse(
+        f"{checkpoint.input.name} is not as expected:",
+        [*found.conflicts, *found.misshapen.values(), *absences(found.missing, others)],
+    )
+    symbols = {**checkpoint.details.get(SYMBOLS, {}), **found.sizes}
+    return checkpoint.edit({"op": "expect"}, details={SYMBOLS: symbols})
+
+
+def unexpected(checkpoint: Checkpoint, named: Collection[str]) -> list[str]:
+    return [name for name in checkpoint if name not in named]
+
+
+def absences(missing: Sequence[str], unexpected: Sequence[str]) -> list[str]:
+    """A line for each tensor that is missing, and for each that should not be there."""
+    return [f"{n!r} is missing" for n in missing] + [f"{n!r} is unexpected" for n in unexpected]
+
+
+def fit(
+    checkpoint: Checkpoint,
+    patterns: Sequence[str] = (),
+    *,
+    shapes: Shapes | None = None,
+    optional: Shapes | None = None,
+    count: Mapping[str, Size] | None = None,
+    sizes: Mapping[str, Size] | None = None,
+    dtype: object = None,
+    config: Mapping[str, Any] | None = None,
+) -> Fit:
+    """Compare a checkpoint with the options of `expect`. Only headers are read."""
+    described = {**(shapes or {}), **(optional or {})}
+    matched = {text: _matches(checkpoint, text, whole=True) for text in described}
+    prefixes = [_matches(checkpoint, text, whole=False) for text in patterns]
+    required = [*prefixes, *(matched[text] for text in shapes or {})]
+    seen = _captured([*prefixes, *matched.values()])
+    missing = list(dict.fromkeys(name for found in required for name in _missing(found, seen)))
+    named = [match.name for found in (*prefixes, *matched.values()) for match in found.matches]
+    checkpoint.open_shards(named)
+
+    wanted = [(m.name, described[text]) for text in described for m in matched[text].matches]
+    counts = [(c, size, _count(c, seen)) for c, size in (count or {}).items()]
+    lengths = [
+        pair
+        for name, shape in wanted
+        if len(shape) == checkpoint[name].ndim
+        for pair in zip(shape, checkpoint[name].shape, strict=True)
+    ]
+    symbols = Symbols(checkpoint, lengths + [(size, n) for _, size, n in counts], sizes or {})
+
+    conflicts = [*config_conflicts(checkpoint, config or {}), *symbols.conflicts(bool(missing))]
+    for capture, size, number in counts:
+        if not symbols.allows(size, number):
+            conflicts.append(f"{{{capture}}} has {number} values; expected {symbols.explain(size)}")
+    misshapen = dict(_wrong_dtypes(checkpoint, named, dtype))
+    for name, shape in wanted:
+        found = checkpoint[name].shape
+        if len(shape) != len(found) or not all(map(symbols.allows, shape, found)):
+            expected = ", ".join(map(symbols.explain, shape))
+            misshapen[name] = f"{name!r} has shape {list(found)}; expected [{expected}]"
+    return Fit(set(named), missing, misshapen, conflicts, symbols.values)
+
+
+class _Matches(NamedTuple):
+    pattern: Pattern
+    matches: list[Match]
+
+
+def _matches(checkpoint: Checkpoint, text: str, *, whole: bool) -> _Matches:
+    pattern = Pattern(text)
+    if whole and not pattern.is_regex:
+        found = filter(None, map(pattern.regex.fullmatch, checkpoint.entries))
+        return _Matches(pattern, [Match(pattern, each) for each in found])
+    return _Matches(pattern, list(filter(None, map(pattern.match, checkpoint.entries))))
+
+
+def _captured(found: Sequence[_Matches]) -> dict[str, set[str]]:
+    """The values of each capture. Captures of one name share them, so layers must be alike."""
+    seen: dict[str, set[str]] = {}
+    for pattern, matches in found:
+        for slot in slots_of(pattern):
+            if slot.group in pattern.captures:
+                seen.setdefault(slot.group, set()).update(map(slot.value, matches))
+    return seen
+
+
+def _missing(found: _Matches, seen: Mapping[str, set[str]]) -> Iterator[str]:
+    slots = slots_of(found.pattern)
+    present = {tuple(slot.value(match) for slot in slots) for match in found.matches}
+    values = [
+        slot.values(seen.get(slot.group) or {key[i] for key in present}) or ["*"]
+        for i, slot in enumerate(slots)
+    ]
+    for key in combinations(found.pattern, values):
+        if key not in present:
+            yield spelled(found.pattern, {s.group: v for s, v in zip(slots, key, strict=True)})
+
+
+def _count(capture: str, seen: Mapping[str, set[str]]) -> int:
+    if capture not in seen:
+        raise EditError(f"count: no pattern captures {{{capture}}}")
+    return len(seen[capture])
+
+
+def _wrong_dtypes(
+    checkpoint: Checkpoint, names: Sequence[str], dtype: object
+) -> Iterator[tuple[str, str]]:
+    if dtype is not None:
+        allowed = [DType.parse(d) for d in (dtype if isinstance(dtype, list) else [dtype])]
+        for name in names or checkpoint:
+            if (found := checkpoint[name].dtype) not in allowed:
+                yield name, f"{name!r} is {found}; expected {' or '.join(allowed)}"
+
+
+def config_conflicts(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[str]:
+    """A line for each field that is set to none of the values allowed for it."""
+    lines = []
+    for key, given in config.items():
+        value = setting(checkpoint.config, key)
+        allowed = given if isinstance(given, list) else [given]
+        if value not in (None, given, *allowed):
+            wanted = " or ".join(map(repr, allowed)) or "it to be unset"
+            lines.append(f"the config's {key} is {value!r}; expected {wanted}")
+    return lines

@@ -1,0 +1,48 @@
+"""Checking a checkpoint against a layout: a recipe of `expect` steps that names every tensor."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import EditError, Findings, InputError, PatternError, refuse
+from tensorgraft.ops.expecting import absences, fit, unexpected
+from tensorgraft.ops.selection import listed
+from tensorgraft.ops.sizes import SYMBOLS
+from tensorgraft.recipes.reading import load
+
+
+def check_layout(
+    checkpoint: Checkpoint, layout: str | os.PathLike[str], *, strict: bool = True, folder: str = ""
+) -> Findings:
+    """Every missing, unexpected and misshapen tensor, and the sizes that were inferred.
+
+    Without `strict`, missing and unexpected tensors are warnings.
+    """
+    recipe = load(layout, "layout", folder)
+    refuse(
+        f"{recipe.name} is not a layout, which has `expect` steps and no others:",
+        [f"step {step.number} is {step.op}" for step in recipe.steps if step.op != "expect"]
+        if recipe.steps
+        else ["it has no steps"],
+        InputError,
+    )
+    fits = []
+    sizes: dict[str, int] = {}
+    for step in recipe.steps:
+        options = {k: v for k, v in step.options.items() if k not in ("pattern", "complete")}
+        so_far = replace(checkpoint, details={SYMBOLS: sizes})
+        try:
+            fits.append(fit(so_far, listed(step.options.get("pattern")), **options))
+        except (EditError, PatternError) as error:
+            raise type(error)(f"{recipe.name}, step {step.number} (expect): {error}") from None
+        sizes = sizes | fits[-1].sizes
+    missing = list(dict.fromkeys(name for found in fits for name in found.missing))
+    others = unexpected(checkpoint, {name for found in fits for name in found.named})
+    misshapen = {name: fault for found in fits for name, fault in found.misshapen.items()}
+    wrong = [*(line for found in fits for line in found.conflicts), *misshapen.values()]
+    absent = absences(missing, others)
+    details = {"layout": recipe.name, "sizes": sizes, "missing": missing, "unexpected": others}
+    details["misshapen"] = list(misshapen)
+    return Findings(wrong + absent, (), details) if strict else Findings(wrong, absent, details)

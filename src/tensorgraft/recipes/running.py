@@ -1,0 +1,188 @@
+"""Running a recipe: its steps in turn, on its named inputs, with every tensor accounted for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import tensorgraft
+from tensorgraft.api.opening import opened
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import Error, InputError, refuse
+from tensorgraft.ops.selection import listed
+from tensorgraft.ops.sizes import SYMBOLS
+from tensorgraft.pattern import Pattern, Rule
+from tensorgraft.recipes import losses
+from tensorgraft.recipes.layouts import check_layout
+from tensorgraft.recipes.reading import Recipe, Step, load, located
+from tensorgraft.storage import Location
+from tensorgraft.text import some
+
+Inputs = Mapping[str, Checkpoint]
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    /,
+    *,
+    allow_lossy: bool = False,
+    root: str | None = None,
+    variant: str | None = None,
+    **inputs: Checkpoint | Location,
+) -> Checkpoint:
+    """Apply a recipe: a built-in one by name, a TOML file, or TOML text of several lines.
+
+    Keywords name its inputs; `root` and `variant` are for the first. Only the steps that the
+    recipe declares lossy read values, and one that does lose something needs `allow_lossy`.
+
+    >>> phi3 = tg.run("llama-to-phi3", model=model)
+    >>> phi3.config["model_type"], len(phi3.details["changed"])
+    ('phi3', 20)
+    """
+    return apply(load(recipe), inputs, allow_lossy=allow_lossy, root=root, variant=variant)
+
+
+def apply(
+    recipe: Recipe,
+    given: Mapping[str, Checkpoint | Location],
+    *,
+    allow_lossy: bool = False,
+    **opening: str | None,
+) -> Checkpoint:
+    """`run`, for a recipe that has been read."""
+    inputs = _open_inputs(recipe, given, opening)
+    start = next(iter(inputs.values()))
+    model = replace(
+        start, details={SYMBOLS: _sizes_in(recipe, recipe.input_layout, start, "input")}
+    )
+    lossy = []
+    for step in recipe.steps:
+        try:
+            before, model = model, _take(step, model, inputs)
+        except Error as error:
+            place = f"{recipe.name}, step {step.number} ({step.op}){_key_at_fault(step, error)}"
+            raise type(error)(f"{place}: {error}") from None
+        if step.lossy:
+            lossy.append((step, before, model))
+    _sizes_in(recipe, recipe.output_layout, model, "result")
+    # Measuring reads values, so it waits until the recipe is known to have no mistake.
+    lost = [loss for taken in lossy if (loss := losses.measure(*taken))]
+    if not allow_lossy:
+        title = f"{recipe.name} would lose information; --allow-lossy accepts that:"
+        refuse(title, [str(loss) for loss in lost])
+    steps = [step for step in model.steps[len(start.steps) :] if step["op"] != "expect"]
+    details = {**model.details, "recipe": recipe.name, "losses": lost, **_account(inputs, model)}
+    model = replace(model, details={**start.details, **details})
+    model = replace(model, warnings=(*model.warnings, *map(str, lost)))
+    return model.recorded_as(start, {"op": "run", "recipe": recipe.name, "steps": steps})
+
+
+def _open_inputs(
+    recipe: Recipe, given: Mapping[str, Checkpoint | Location], opening: Mapping[str, str | None]
+) -> Inputs:
+    unknown = [name for name in given if name not in recipe.inputs]
+    absent = [name for name, path in recipe.inputs.items() if not path and name not in given]
+    refuse(
+        f"{recipe.name} takes {some(map(repr, recipe.inputs), 20)}:",
+        [f"it has no input named {name!r}" for name in unknown]
+        + [f"give the input {name!r}, as in {name}=PATH" for name in absent],
+        InputError,
+    )
+    inputs: dict[str, Checkpoint] = {}
+    for name, path in recipe.inputs.items():
+        source = given[name] if name in given else located(path, recipe.folder)
+        checkpoint = opened(source, **({} if inputs else opening))
+        if any(other.input.location == checkpoint.input.location for other in inputs.values()):
+            checkpoint = _told_apart(checkpoint)
+        inputs[name] = checkpoint
+    return inputs
+
+
+def _told_apart(checkpoint: Checkpoint) -> Checkpoint:
+    """Two roots of one file have the same names, so each needs origins of its own."""
+    if checkpoint.bases or checkpoint.input.root is None:
+        return checkpoint
+    location = f"{checkpoint.input.location}::{checkpoint.input.root}"
+    entries = {
+        name: entry._replace(origin=tuple((location, old) for _, old in entry.origin))
+        for name, entry in checkpoint.entries.items()
+    }
+    return replace(checkpoint, input=replace(checkpoint.input, location=location), entries=entries)
+
+
+def _sizes_in(recipe: Recipe, layout: str | None, model: Checkpoint, role: str) -> dict[str, int]:
+    """The sizes that a layout finds in a checkpoint, which has to fit it."""
+    if layout is None:
+        return {}
+    findings = check_layout(model, layout, folder=recipe.folder)
+    refuse(f"{recipe.name}: the {role} does not fit the layout {layout}:", findings.problems)
+    return dict(findings.details["sizes"])
+
+
+def _take(step: Step, model: Checkpoint, inputs: Inputs) -> Checkpoint:
+    options = dict(step.options)
+    if "donor" in options:
+        options["donor"] = inputs[options["donor"]]
+    if step.missing_ok:
+        present = _without_absent(options, options["donor"] if step.op == "graft" else model)
+        if present is None or (step.op == "configure" and model.config is None):
+            return model
+        options = present
+    positional = [options.pop(key) for key in ("rules", "pattern") if key in options]
+    if step.op == "cast":
+        positional.insert(0, options.pop("dtype"))
+    # `op` is a key of OPERATIONS, and each of those is a public function.
+    result: Checkpoint = getattr(tensorgraft, step.op)(model, *positional, **options)
+    return result
+
+
+def _without_absent(options: Mapping[str, Any], model: Checkpoint) -> dict[str, Any] | None:
+    """The options less each pattern, rule and name that matches nothing; None if all go."""
+
+    def matches(pattern: Pattern) -> bool:
+        return bool(pattern.filter(model.entries))
+
+    left: dict[str, Any] = {}
+    if "pattern" in options:
+        left["pattern"] = [text for text in listed(options["pattern"]) if matches(Pattern(text))]
+    if isinstance(rules := options.get("rules"), Mapping):
+        left["rules"] = {old: new for old, new in rules.items() if matches(Pattern(old))}
+    elif rules is not None:
+        left["rules"] = [text for text in listed(rules) if matches(Rule.parse(text).pattern)]
+    if "table" in options:
+        left["table"] = {old: new for old, new in options["table"].items() if old in model.entries}
+    return {**options, **left} if any(left.values()) or not left else None
+
+
+def _key_at_fault(step: Step, error: Error) -> str:
+    """The key of the step whose value the error starts by quoting, if there is one."""
+
+    def texts(value: Any) -> Iterator[str]:
+        for text in (
+            [value] if isinstance(value, str) else value if isinstance(value, (list, dict)) else ()
+        ):
+            if isinstance(text, str):
+                yield text
+                yield text.rpartition("=")[0]
+
+    message = str(error)
+    for key, value in step.options.items():
+        if any(message.startswith(repr(text)) for text in texts(value)):
+            return f", key {key!r}"
+    return ""
+
+
+def _account(inputs: Inputs, model: Checkpoint) -> dict[str, list[str]]:
+    """Each input tensor as kept (its bytes, under any name), changed or dropped."""
+    outputs = model.stored.values()
+    used = {origin for entry in outputs for origin in entry.origin}
+    same = {(entry.origin, entry.tensor if entry.changed else None) for entry in outputs}
+    fates: dict[str, list[str]] = {"kept": [], "changed": [], "dropped": []}
+    for position, (label, checkpoint) in enumerate(inputs.items()):
+        for name, entry in checkpoint.stored.items():
+            is_kept = (entry.origin, entry.tensor if entry.changed else None) in same
+            fate = "kept" if is_kept else "changed" if used.issuperset(entry.origin) else "dropped"
+            fates[fate].append(f"{label}::{name}" if position else name)
+    return fates
