@@ -20,6 +20,10 @@ class Envelope:
         """The names of all that it holds, for saying what another format leaves out."""
         return list(self.facts)
 
+    def with_facts(self, facts: Mapping[str, Any]) -> Envelope:
+        """The envelope with these of its facts changed, where its format can write them."""
+        return self
+
 
 @dataclass(frozen=True)
 class Wrapper(Envelope):
@@ -31,3 +35,10 @@ class Wrapper(Envelope):
     @property
     def facts(self) -> Mapping[str, Any]:
         return self.values
+
+    @property
+    def contents(self) -> list[str]:
+        return []  # no input held these values, so no other format loses them
+
+    def with_facts(self, facts: Mapping[str, Any]) -> Envelope:
+        return Wrapper(self.root, {**self.values, **facts})

@@ -1,0 +1,1 @@
+"""Pickles as inert trees. Nothing that a pickle names is ever imported or called."""

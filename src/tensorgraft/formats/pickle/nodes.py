@@ -1,0 +1,100 @@
+"""What a pickle is read into, besides plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Protocol 2 spells these modules as Python 2 did, and NumPy 2 renamed its core.
+_RENAMED = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core.numeric": "numpy._core.numeric",
+    "pathlib._local": "pathlib",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """The name of a class or function."""
+
+    module: str
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{_RENAMED.get(self.module, self.module)}.{self.attribute}"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    """An object, as the record of how an ordinary unpickler would have made it."""
+
+    function: Any
+    arguments: tuple[Any, ...] = ()
+    is_new: bool = False  # made by `function.__new__`
+    state: Any = None
+    items: list[Any] = field(default_factory=list)  # appended to it
+    pairs: dict[Any, Any] = field(default_factory=dict)  # assigned in it
+
+    @property
+    def name(self) -> str:
+        return self.function.name if isinstance(self.function, Global) else "an object"
+
+
+@dataclass(eq=False, slots=True)
+class Persistent:
+    """A reference to something outside the pickle."""
+
+    id: Any
+
+
+CONTAINERS = frozenset({dict, list, tuple, Call, Persistent})
+ORDERED_DICT = Global("collections", "OrderedDict")
+
+
+def children(value: Any) -> Iterable[Any]:
+    """All that a container refers to, in the order in which it is pickled."""
+    if isinstance(value, dict):
+        return (part for pair in value.items() for part in pair)
+    if isinstance(value, Call):
+        return (value.function, value.arguments, *value.items, *children(value.pairs), value.state)
+    return (value.id,) if isinstance(value, Persistent) else value
+
+
+def walk(tree: Any) -> Iterator[tuple[Any, int]]:
+    """Each container once and every other value, with its depth, depth first."""
+    seen: set[int] = set()
+    stack = [iter((tree,))]
+    while stack:
+        for value in stack[-1]:
+            if type(value) not in CONTAINERS:
+                yield value, len(stack)
+            elif value and id(value) not in seen:
+                seen.add(id(value))
+                yield value, len(stack)
+                stack.append(iter(children(value)))
+                break
+        else:
+            stack.pop()
+
+
+def members(value: Any) -> Mapping[Any, Any]:
+    """The items of a dict or of any of its subclasses, or a sequence's by position."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Call):
+        return value.pairs
+    return dict(enumerate(value)) if isinstance(value, (list, tuple)) else {}
+
+
+def attributes(value: Any) -> Mapping[Any, Any]:
+    """The attributes of an object that is pickled in the usual way."""
+    return value.state if isinstance(value, Call) and isinstance(value.state, dict) else {}
+
+
+def label(key: Any) -> str:
+    """A dict's key as a part of a name."""
+    return key if isinstance(key, str) else str(key) if isinstance(key, (int, float)) else "?"

@@ -1,0 +1,119 @@
+"""The two files that torch.save has written: a zip since torch 1.6, and a run of pickles before."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorgraft.errors import FormatError
+from tensorgraft.formats.pickle.reading import MAX_BYTES, CutShort, loads
+from tensorgraft.formats.pytorch.tensors import Locate, Rebuilder, Storage
+from tensorgraft.formats.zip.reading import Archive
+from tensorgraft.storage import Extent, Source
+from tensorgraft.text import some
+
+PICKLE, STORAGES, BYTE_ORDER = "data.pkl", "data/", "byteorder"
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_FIRST_READ = 256 * 1024
+_COUNT_BYTES = 8
+
+
+def load(source: Source) -> Any:
+    """The tree of a file."""
+    head = source.read(0, min(source.size, 64))
+    return load_zip(Archive.of(source)) if head.startswith(b"PK") else _load_legacy(source, head)
+
+
+def load_zip(archive: Archive) -> Any:
+    records, location = archive.records, archive.location
+    found = [name for name in records if name.partition("/")[2] == PICKLE]
+    if len(found) != 1:
+        raise FormatError(
+            f"{location} is a zip file, but not one that torch.save wrote: it holds "
+            f"{some(records) or 'nothing'}\n  if a checkpoint is among them, unpack it first"
+        )
+    folder = found[0].removesuffix(PICKLE)
+
+    def locate(key: str) -> Extent:
+        return archive.extent(folder + STORAGES + key)
+
+    order = archive.read(folder + BYTE_ORDER, 16) if folder + BYTE_ORDER in records else b""
+    hooks = Rebuilder(locate, big_endian=order == b"big")
+    data = archive.read(found[0], MAX_BYTES)
+    tree, _ = loads(data, location, persistent=hooks.persistent, called=hooks.called)
+    for key, storage in hooks.storages.items():
+        record = records.get(folder + STORAGES + key)
+        if record is None or record.size < storage.nbytes:
+            fault = "is missing" if record is None else f"is too short, with {record.size:,} bytes"
+            raise FormatError(
+                f"{location} is damaged: the storage {key!r} of {storage.nbytes:,} bytes {fault}"
+            )
+    _check_places(archive.source, locate, hooks.storages)
+    return tree
+
+
+def _check_places(source: Source, locate: Locate, keys: Iterable[str]) -> None:
+    """Find each storage now, unless that would cost a request for each."""
+    if "://" not in source.location:
+        for key in keys:
+            locate(key)
+
+
+def _load_legacy(source: Source, head: bytes) -> Any:
+    try:
+        magic, start = loads(head, source.location)
+    except CutShort:
+        magic, start = None, 0
+    if type(magic) is not int or magic != _LEGACY_MAGIC:
+        raise FormatError(f"{source.location} is a pickle, but not one that torch.save wrote")
+    places: dict[str, tuple[Extent, int]] = {}
+
+    def locate(key: str) -> Extent:
+        extent, count = places[key]
+        found = int.from_bytes(source.read(extent.offset - _COUNT_BYTES, _COUNT_BYTES), "little")
+        if found != count:
+            raise FormatError(
+                f"{source.location} is damaged: the storage {key!r} has {found:,} elements, "
+                f"not {count:,}"
+            )
+        return extent
+
+    tree, storages, offset = _legacy_pickles(source, start, locate)
+    for key, storage in storages.items():
+        places[key] = Extent(source, offset + _COUNT_BYTES, storage.nbytes), storage.count
+        offset += _COUNT_BYTES + storage.nbytes
+    if offset > source.size:
+        raise FormatError(
+            f"{source.location} is cut short: expected {offset:,} bytes, found {source.size:,}"
+            "\n  download or copy it again"
+        )
+    _check_places(source, locate, places)
+    return tree
+
+
+def _legacy_pickles(
+    source: Source, start: int, locate: Locate
+) -> tuple[Any, Mapping[str, Storage], int]:
+    """The tree, its storages in the order of their bytes, and where those start."""
+    location, size = source.location, _FIRST_READ
+    while True:  # nothing says how long the pickles are
+        data, hooks = source.read(0, min(size, source.size, MAX_BYTES)), Rebuilder(locate)
+        try:
+            _, at = loads(data, location, start)  # the version
+            _, at = loads(data, location, at)  # facts of the machine
+            tree, at = loads(data, location, at, persistent=hooks.persistent, called=hooks.called)
+            keys, at = loads(data, location, at)
+            break
+        except CutShort:
+            if len(data) == source.size:
+                raise
+            if len(data) == MAX_BYTES:
+                raise FormatError(
+                    f"{location} has a pickle of more than {MAX_BYTES:,} bytes, the limit"
+                ) from None
+            size *= 8
+    are_keys = type(keys) is list and all(type(key) is str for key in keys)
+    if not are_keys or sorted(keys) != sorted(hooks.storages):
+        raise FormatError(f"{location} is damaged: its storages are not those that it lists")
+    return tree, {key: hooks.storages[key] for key in keys}, at

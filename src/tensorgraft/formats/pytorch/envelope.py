@@ -1,0 +1,46 @@
+"""A training checkpoint's envelope: its whole tree, and where in it the weights were found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tensorgraft import provenance
+from tensorgraft.envelope import Envelope
+from tensorgraft.formats.pickle.nodes import label, members
+from tensorgraft.formats.pytorch.facts import amended, facts_of
+from tensorgraft.formats.pytorch.weights import Path, Slot, at, is_dict, spelled
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tree(Envelope):
+    top: Any
+    root: Path
+    slots: Mapping[str, Slot]  # the weights, as they were read
+    other_roots: Sequence[Path] = ()
+
+    @cached_property
+    def facts(self) -> Mapping[str, Any]:
+        return facts_of(self.beside(()))
+
+    @property
+    def contents(self) -> list[str]:
+        levels = [self.root[:depth] for depth in range(len(self.root) + 1)]
+        return [spelled((*path, key)) for path in levels for key in self.beside(path)]
+
+    def with_facts(self, facts: Mapping[str, Any]) -> Envelope:
+        if not self.root or not is_dict(self.top):
+            return self
+        return replace(self, top=amended(self.top, facts))
+
+    def beside(self, path: Path) -> dict[Any, Any]:
+        """What the container at `path` holds besides the weights and our own record."""
+        items = members(at(self.top, path))
+        if path != self.root:
+            taken = {label(self.root[len(path)]), *([] if path else [provenance.KEY])}
+        else:
+            # Where the root holds only sets of weights, a name starts with the key of its set.
+            taken = {name if name in items else name.partition(".")[0] for name in self.slots}
+        return {key: value for key, value in items.items() if label(key) not in taken}
