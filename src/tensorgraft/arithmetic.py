@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 
 from tensorgraft.errors import PatternError
@@ -17,56 +20,46 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
+_NODES = {*_OPERATORS, ast.BinOp, ast.UnaryOp, ast.USub, ast.Name, ast.Load}
+_WORD = re.compile(r"[\w.]+")
+_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*")
 
 
 def evaluate(expression: str, lookup: Callable[[str], int]) -> int:
     """The value of `expression`. `lookup` gives the value of each name, dotted ones included."""
+    tree, words = _parse(expression)
 
     def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
         if isinstance(node, ast.UnaryOp):
             return -value(node.operand)
-        if isinstance(node, ast.Constant) and isinstance(node.value, int):
-            return node.value
-        return lookup(_dotted(node))
+        assert isinstance(node, ast.Name)
+        word = words[int(node.id[1:])]
+        return int(word) if word.isdecimal() else lookup(word)
 
     try:
-        return value(_parse(expression)[0])
+        return value(tree)
     except ZeroDivisionError:
         raise PatternError(f"{expression!r} divides by zero") from None
 
 
 def names_in(expression: str) -> tuple[str, ...]:
     """The names that `expression` uses."""
-    return _parse(expression)[1]
+    return tuple(word for word in _parse(expression)[1] if not word.isdecimal())
 
 
 @lru_cache(maxsize=1024)
-def _parse(expression: str) -> tuple[ast.expr, tuple[str, ...]]:
-    def names(node: ast.expr) -> tuple[str, ...]:
-        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-            return names(node.left) + names(node.right)
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            return names(node.operand)
-        if isinstance(node, ast.Constant) and type(node.value) is int:
-            return ()
-        return (_dotted(node),)
-
+def _parse(expression: str) -> tuple[ast.expr, list[str]]:
+    """Python parses only the operators. It sees each word as `_0`, `_1`, so `in` can be a name."""
     if len(expression) > MAX_LENGTH:
         raise PatternError(f"an expression may have at most {MAX_LENGTH} characters")
-    try:
-        tree = ast.parse(expression.strip(), mode="eval").body
-        return tree, names(tree)
-    except (SyntaxError, ValueError, MemoryError):
-        raise PatternError(
-            f"{expression!r} is not an expression of whole numbers, names and + - * //"
-        ) from None
-
-
-def _dotted(node: ast.expr) -> str:
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.Attribute):
-        return f"{_dotted(node.value)}.{node.attr}"
-    raise ValueError(node)
+    words, numbers = _WORD.findall(expression), itertools.count()
+    skeleton = _WORD.sub(lambda _: f"_{next(numbers)}", expression).strip()
+    plain = re.fullmatch(r"[_0-9+*/() -]+", skeleton)
+    if plain and all(word.isdecimal() or _NAME.fullmatch(word) for word in words):
+        with suppress(SyntaxError):
+            tree = ast.parse(skeleton, mode="eval").body
+            if all(type(node) in _NODES for node in ast.walk(tree)):
+                return tree, words
+    raise PatternError(f"{expression!r} is not an expression of whole numbers, names and + - * //")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class OutputFile:
     pieces: Sequence[Piece]  # in order, with no gaps
     reader: Callable[[Source], Mapping[str, Tensor]] | None = None  # reopens it to verify it
     aliases: Mapping[str, str] = field(default_factory=dict)  # names that share a piece
+    extras: Collection[str] = ()  # names of tensors that are not weights, such as optimiser state
 
     @property
     def size(self) -> int:

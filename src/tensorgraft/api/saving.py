@@ -143,7 +143,9 @@ def _report(
     dry_run: bool,
     verified: bool,
 ) -> Report:
-    tensors = [tensor for file in plan.files for tensor in file.tensors.values()]
+    extras = {name for file in plan.files for name in file.extras}
+    tensors = [t for file in plan.files for name, t in file.tensors.items() if name not in extras]
+    aliases = [name for file in plan.files for name in file.aliases if name not in extras]
     has_config = plan.folder or plan.format == "gguf"
     old, new = checkpoint.inputs[0].config, checkpoint.config if has_config else None
     noted = _from_tallies(outcome.tallies)
@@ -153,7 +155,7 @@ def _report(
     return Report(
         output=output,
         format=plan.format,
-        tensors=len(tensors) + sum(len(file.aliases) for file in plan.files),
+        tensors=len(tensors) + len(aliases),
         bytes=sum(tensor.nbytes for tensor in tensors),
         bytes_read=outcome.bytes_read,
         bytes_cloned=outcome.bytes_cloned,

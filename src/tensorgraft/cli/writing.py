@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import click
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.cli import screen
-from tensorgraft.cli.session import LOCATION, Function, Session, options, say_root
+from tensorgraft.cli.session import LOCATION, Decorator, Function, Session, options, say_root
 from tensorgraft.text import counted, human_size, some
 
 if TYPE_CHECKING:
@@ -97,6 +97,10 @@ class Writer:
         return report
 
 
+@overload
+def writes(function: Function) -> Function: ...
+@overload
+def writes(*, required: bool) -> Decorator: ...
 def writes(function: Function | None = None, *, required: bool = True) -> Any:
     """Give a command the writing flags, as a Writer named `writer`."""
     if function is None:
