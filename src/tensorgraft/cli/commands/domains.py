@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorgraft.cli import screen
+from tensorgraft.cli.session import LOCATION, Session, options, subcommand
+from tensorgraft.cli.writing import Writer, writes
+from tensorgraft.text import counted, human_size, some
+
+if TYPE_CHECKING:
+    from tensorgraft.api.report import Report
+    from tensorgraft.models.domains.listing import Brick, Domains
+
+_between = options(
+    click.option("--source", required=True, type=LOCATION, help="A model or a brick-only file."),
+    click.option("--target", required=True, type=LOCATION, help="The model that --root is for."),
+    click.option(
+        "--domain", "domains", required=True, multiple=True, metavar="NAME", help="May be repeated."
+    ),
+)
+
+
+@subcommand("list", "domains list cake.pt")
+@click.argument("src", type=LOCATION)
+def _list(session: Session, src: str) -> None:
+    """List the bricks, with d_model and d_abi."""
+    from tensorgraft.models.domains import list_domains
+
+    report = list_domains(session.open(src))
+    session.report(report, _render_list, report.warnings)
+
+
+@subcommand("extract", "domains extract cake.pt --domain chess -o chess.pt")
+@click.argument("src", type=LOCATION)
+@click.option("--domain", required=True, metavar="NAME", help="The brick to take.")
+@writes
+def _extract(session: Session, writer: Writer, src: str, domain: str) -> None:
+    """Write one brick as a file of its own."""
+    from tensorgraft.models.domains import extract_domain
+
+    brick = extract_domain(session.open(src), domain)
+    writer.save(brick, lambda report: _table(report.details["domains"]))
+
+
+@subcommand("paste", "domains paste --source a.pt --target b.pt --domain go -o c.pt")
+@_between
+@click.option("--skip-missing", is_flag=True, help="Go on without domains that the source lacks.")
+@click.option("--order", metavar="A,B", help="The target's domains, if its file lost their order.")
+@writes
+def _paste(
+    session: Session, writer: Writer, source: str, target: str, domains: Sequence[str], **given: Any
+) -> None:
+    """Copy bricks into a model of the same d_abi."""
+    from tensorgraft.models.domains import paste_domains
+
+    host = session.open(target)
+    pasted = paste_domains(host, domains, source=session.open_other(source), **given)
+    writer.save(pasted, _render_pasted)
+
+
+@subcommand("verify", "domains verify --source a.pt --target c.pt --domain go")
+@_between
+def _verify(session: Session, source: str, target: str, domains: Sequence[str]) -> int:
+    """Check that bricks are bit-equal in two files."""
+    from tensorgraft.models.domains import verify_domains
+
+    findings = verify_domains(session.open(target), domains, source=session.open_other(source))
+    checked = f"checked {counted(findings.details['checked'], 'tensor')} of {some(domains)}"
+    code = session.conclude(findings, f"{checked}: bit-equal")
+    if code and not (session.json or session.quiet):
+        screen.say(checked)
+    return code
+
+
+command = click.Group(
+    "domains",
+    [_list, _extract, _paste, _verify],
+    help="List, extract, paste and verify LayerCake domain bricks.",
+    epilog="\b\nExample:\n  tensorgraft domains extract cake.pt --domain chess -o chess.pt",
+)
+
+
+def _table(bricks: Sequence[Brick]) -> None:
+    heading = list(map(screen.dim, ("domain", "kind", "tensors", "parameters", "size")))
+    rows = [
+        (b.name, b.kind, str(b.tensors), f"{b.parameters:,}", human_size(b.bytes)) for b in bricks
+    ]
+    if rows:
+        screen.table([heading, *rows], "<<>>>")
+
+
+def _widths(d_model: int | None, d_abi: int | None) -> str:
+    return f"d_model {d_model or 'unknown'}, d_abi {d_abi or 'unknown'}"
+
+
+def _render_list(report: Domains) -> None:
+    _table(report.domains)
+    count = counted(len(report.domains), "domain")
+    screen.say(screen.bold(f"{count}; {_widths(report.d_model, report.d_abi)}"))
+
+
+def _render_pasted(report: Report) -> None:
+    found = report.details
+    _table(found["domains"])
+    screen.facts(
+        (side, f"{found[side]['name']}: {_widths(found[side]['d_model'], found[side]['d_abi'])}")
+        for side in ("source", "target")
+    )
+    if found["router_rows_added"]:
+        screen.say(f"the router keeps {some(found['added'])} off until it is trained or masked in")
