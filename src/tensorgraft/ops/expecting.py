@@ -13,6 +13,7 @@ from tensorgraft.ops.sizes import SYMBOLS, Size, setting
 from tensorgraft.ops.slots import combinations, slots_of, spelled
 from tensorgraft.ops.symbols import Symbols
 from tensorgraft.pattern import Match, Pattern
+from tensorgraft.text import counted
 
 Shapes = Mapping[str, Sequence[Size]]
 
@@ -102,7 +103,8 @@ def fit(
     conflicts = [*config_conflicts(checkpoint, config or {}), *symbols.conflicts(bool(missing))]
     for capture, size, number in counts:
         if not symbols.allows(size, number):
-            conflicts.append(f"{{{capture}}} has {number} values; expected {symbols.explain(size)}")
+            values = counted(number, "value")
+            conflicts.append(f"{{{capture}}} has {values}; expected {symbols.explain(size)}")
     misshapen = dict(_wrong_dtypes(checkpoint, named, dtype))
     for name, shape in wanted:
         found = checkpoint[name].shape
