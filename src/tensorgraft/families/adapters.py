@@ -1,0 +1,65 @@
+"""What is known of LoRA adapters: their settings, and how their names relate to a base's."""
+
+from __future__ import annotations
+
+# Any other way to initialise an adapter also changed the base that it was trained on.
+SAFE_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+# Keys of an adapter config that are read, or that do not bear on what the adapter computes.
+# Any other key that is set is refused by name.
+KNOWN_SETTINGS = frozenset(
+    {
+        *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+        *("fan_in_fan_out", "bias", "lora_bias", "lora_dropout", "init_lora_weights"),
+        *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+        *("target_modules", "target_parameters", "exclude_modules", "enable_lora"),
+        *("layers_to_transform", "layers_pattern", "modules_to_tie", "target_modules_to_tie"),
+        *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
+        *("base_model_name_or_path", "revision", "runtime_config", "merge_weights"),
+        *("megatron_core", "qalora_group_size", "eva_config"),
+    }
+)
+
+# The last release of PEFT that stored the two factors of fused experts swapped.
+LAST_SWAPPED = (0, 19, 0)
+
+# Applied in order to an adapter's name and to a base's, these give both the same spelling.
+# transformers renames tensors as it loads them, and an adapter has the names in memory.
+RESPELLINGS = (
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(\.experts(\.\d+)?)\.w1\.", r"\1.gate_proj."),
+    (r"(\.experts(\.\d+)?)\.w3\.", r"\1.up_proj."),
+    (r"(\.experts(\.\d+)?)\.w2\.", r"\1.down_proj."),
+    (r"\bencoder\.layer\.", "layers."),
+    (r"\battention\.attention\.(?:(q)uery|(k)ey|(v)alue)\.", r"attention.\1\2\3_proj."),
+    (r"\battention\.output\.dense\.", "attention.o_proj."),
+    (r"\bintermediate\.dense\.", "mlp.fc1."),
+    (r"\boutput\.dense\.", "mlp.fc2."),
+    (r"\bLayerNorm\.gamma$", "LayerNorm.weight"),
+    (r"\bLayerNorm\.beta$", "LayerNorm.bias"),
+    (r"\bvision_model\.", ""),
+)
+
+# Modules that only hold the rest, and that one side may lack. The config's model_type is another.
+HOLDERS = ("model", "language_model", "transformer", "backbone", "unet", "bert", "roberta", "vit")
+
+# GPT-2's Conv1D modules, whose weights are [in, out]. The first is never square.
+CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
+
+PROJECTIONS = {
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+    "w1": "gate",
+    "w3": "up",
+    "w2": "down",
+}
+
+# Families whose fused experts hold gate and up in alternate rows, not in halves.
+INTERLEAVED = ("gpt_oss",)
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    "spiece.model",
+)

@@ -1,0 +1,135 @@
+"""A weight with a delta added, and how much of the delta its rounding loses."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorgraft.deferred import Array, np
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import EditError, Findings
+from tensorgraft.tensor import Tensor, boxes, casting, work
+from tensorgraft.tensor.boxes import Box
+from tensorgraft.tensor.maths import Mapped, Product, single_threaded_blas
+from tensorgraft.tensor.views import transpose
+
+if TYPE_CHECKING:
+    from tensorgraft.models.lora.adapter import Delta
+
+WARN_AT = 0.1  # the share of the delta whose loss is worth a warning
+
+# Norms are summed in tiles of this size, so that they do not depend on the block size.
+_NORM_ROWS, _NORM_COLUMNS = 64, 2048
+
+
+class Rounding(NamedTuple):
+    """The dtype in which a tensor is to be stored. `name` is for errors."""
+
+    name: str
+    dtype: DType
+    clamp: bool
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        return casting.cast(tensor, self.dtype, clamp=self.clamp, name=repr(self.name))
+
+
+class Merged(Tensor):
+    """A matrix plus a delta, added in at least float32 and then rounded once.
+
+    A `transposed` matrix is [in, out]. Reading tallies what `rounding` reports.
+    """
+
+    def __init__(self, weight: Tensor, delta: Delta, transposed: bool, to: Rounding) -> None:
+        a, b = delta.a, Mapped(partial(_times, delta.scale), [delta.b])
+        product = Product(transpose(a), transpose(b)) if transposed else Product(b, a)
+        self.inputs = (weight, product, *([] if delta.magnitude is None else [delta.magnitude]))
+        self.dtype, self.shape, self.to, self.transposed = to.dtype, weight.shape, to, transposed
+
+    @property
+    def footprint(self) -> int:
+        return super().footprint + 24
+
+    def read(self, box: Box) -> Array:
+        weight, product, *magnitude = self.inputs
+        wide = DType.F64 if self.dtype is DType.F64 else DType.F32
+        with np.errstate(all="ignore"), single_threaded_blas():
+            old = casting.widen(weight.read(box), wide)
+            delta = product.read(box)
+            if magnitude:
+                outputs = boxes.slices(box)[self.transposed]
+                gains = self._gains[outputs] if self.transposed else self._gains[outputs, None]
+                delta = (old + delta) * gains - old
+            delta = delta.astype(wide.numpy)
+            new, too_large = casting.convert(old + delta, self.dtype)
+            if too_large and not self.to.clamp:
+                raise EditError(
+                    f"merging makes values of {self.to.name!r} too large for {self.dtype}"
+                    "\n  use --clamp to limit them, or a wider --dtype"
+                )
+            work.tally("clamped", too_large)
+            self._tally(casting.widen(new, wide) - old, delta)
+        return new
+
+    def _tally(self, change: Array, delta: Array) -> None:
+        energy = float(np.vdot(delta, delta))
+        if not math.isfinite(energy) and not np.isfinite(delta).all():
+            raise EditError(f"the adapter's delta for {self.to.name!r} holds NaN or infinity")
+        work.tally("merged", delta.size)
+        work.tally("merged_unchanged", int(np.count_nonzero(change == 0)))
+        change -= delta
+        if math.isfinite(energy + (lost := float(np.vdot(change, change)))):
+            work.tally("delta_squares", energy)
+            work.tally("lost_squares", lost)
+
+    @cached_property
+    def _gains(self) -> Array:
+        """DoRA's magnitude over the norm of weight + delta, for each output."""
+        weight, product, magnitude = self.inputs
+        rows, columns = boxes.whole(self.shape)
+        squares = np.zeros(magnitude.shape)
+        for top in rows[::_NORM_ROWS]:
+            for side in columns[::_NORM_COLUMNS]:
+                box = (rows[top : top + _NORM_ROWS], columns[side : side + _NORM_COLUMNS])
+                values = np.square(casting.widen(weight.read(box)) + product.read(box))
+                squares[boxes.slices(box)[self.transposed]] += values.sum(1 - self.transposed)
+        lengths = casting.widen(magnitude.read(boxes.whole(magnitude.shape)))
+        gains: Array = lengths / np.sqrt(np.where(squares == 0, 1, squares))
+        return gains
+
+
+def _times(scale: float, values: Array) -> Array:
+    return casting.widen(values) * scale
+
+
+def shifted(bias: Tensor, shift: Tensor, scale: float) -> Tensor:
+    """`bias + scale * shift`, in float64."""
+    return Mapped(partial(_shift, scale), [bias, shift])
+
+
+def _shift(scale: float, bias: Array, shift: Array) -> Array:
+    values: Array = casting.widen(bias) + _times(scale, shift)
+    return values
+
+
+def rounding(tallies: Mapping[str, Mapping[str, float]]) -> Findings:
+    """What the tallies of a write say of its merges; nothing if it had none.
+
+    `rounding_lost` is the norm of the rounding error over that of the delta, at most 1.
+    """
+    total: Counter[str] = Counter()
+    for counts in tallies.values():
+        total.update(counts)
+    if not total["merged"]:
+        return Findings()
+    lost = min(1, math.sqrt(total["lost_squares"] / (total["delta_squares"] or math.inf)))
+    warning = f"rounding lost {lost:.0%} of the adapter's delta; --dtype fp32 would keep it"
+    return Findings(
+        warnings=[warning] if lost >= WARN_AT else [],
+        details={
+            "rounding_lost": round(lost, 6),
+            "weights_unchanged": round(total["merged_unchanged"] / total["merged"], 6),
+        },
+    )

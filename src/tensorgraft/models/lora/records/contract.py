@@ -1,0 +1,212 @@
+"""The contract in a record's metadata; docs/lora.md gives its fields."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.errors import FormatError, refuse
+from tensorgraft.jsontext import parse_object
+from tensorgraft.models.lora.adapter import Delta
+from tensorgraft.models.lora.experts import ExpertDelta, Layout
+from tensorgraft.models.lora.names import RECORD_KEY
+from tensorgraft.models.lora.settings import is_count, is_number
+
+VERSION = 1
+MAX_CONTRACT_LENGTH = 16_000_000
+MAX_TARGETS = 30_000
+MAX_TEXT_LENGTH = 4096
+
+PROJECTIONS = ("gate", "up", "down")
+CUBE_DTYPES = ("F16", "BF16", "F32")
+
+Key = tuple[int, str]  # a layer and a projection
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A or B of a target. None is unknown, here and in the other classes."""
+
+    cube: str
+    dtype: str
+    trainable: bool | None
+
+
+@dataclass(frozen=True)
+class Target:
+    layer: int
+    projection: str
+    module: str
+    layout: str  # the one that it was captured from
+    shape: tuple[int, ...]  # of the base: [experts, out, in]
+    storage: str | None
+    rank: int
+    scale: float
+    dropout: float | None
+    a: Factor
+    b: Factor
+
+    @property
+    def key(self) -> Key:
+        return self.layer, self.projection
+
+    @property
+    def label(self) -> str:
+        return f"layer {self.layer} {self.projection}"
+
+    def factors(self) -> Iterator[tuple[str, Factor, tuple[int, ...]]]:
+        """A and B, each with the shape that its cube must have."""
+        experts, outputs, inputs = self.shape
+        yield "A", self.a, (experts, self.rank, inputs)
+        yield "B", self.b, (experts, outputs, self.rank)
+
+
+@dataclass(frozen=True)
+class Contract:
+    version: int
+    base_id: str
+    layers: int | None
+    targets: Sequence[Target]
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Record:
+    checkpoint: Checkpoint
+    contract: Contract
+
+    def problems(self) -> list[str]:
+        """Where the record contradicts itself."""
+        contract, cubes = self.contract, self.checkpoint
+        found = duplicates(contract.targets, "the record")
+        if contract.version != VERSION:
+            found.insert(0, f"version: the record has {contract.version}; this reads {VERSION}")
+        for target in contract.targets:
+            if contract.layers is not None and target.layer >= contract.layers:
+                found.append(f"{target.label}: beyond the layer count, {contract.layers}")
+            for letter, factor, shape in target.factors():
+                cube = cubes.get(factor.cube)
+                if cube is None:
+                    found.append(f"{target.label}: missing cube {factor.cube!r}")
+                    continue
+                found += [
+                    f"{target.label}: the cube of {letter} has {what} {has}; its contract, {needs}"
+                    for what, has, needs in (
+                        ("shape", list(cube.shape), list(shape)),
+                        ("dtype", cube.dtype, factor.dtype),
+                    )
+                    if has != needs
+                ]
+        used = {factor.cube for target in contract.targets for factor in (target.a, target.b)}
+        return found + [f"unused cube {name!r}" for name in cubes if name not in used]
+
+    def deltas(self) -> list[ExpertDelta]:
+        refuse(f"cannot use the record {self.checkpoint.input.name}:", self.problems(), FormatError)
+        return [
+            ExpertDelta(t.module, t.projection, Layout(t.layout), self._delta(t))
+            for t in self.contract.targets
+        ]
+
+    def _delta(self, target: Target) -> Delta:
+        a, b = target.a.cube, target.b.cube
+        return Delta(self.checkpoint[a], self.checkpoint[b], target.scale, (a, b))
+
+
+class UnknownVersion(FormatError):
+    """A record of another version, whose contract cannot be read as one of this version."""
+
+
+def duplicates(targets: Sequence[Target], where: str) -> list[str]:
+    counts = Counter(target.label for target in targets)
+    return [f"{label}: duplicate target in {where}" for label, n in counts.items() if n > 1]
+
+
+def is_record(checkpoint: Checkpoint) -> bool:
+    return RECORD_KEY in checkpoint.metadata
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and len(value) <= MAX_TEXT_LENGTH
+
+
+Test = Callable[[Any], bool]
+
+
+def _or_unknown(test: Test) -> Test:
+    return lambda value: value is None or test(value)
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, dict)
+
+
+_CONTRACT: dict[str, Test] = {
+    "version": is_count,
+    "base_id": is_text,
+    "layers": _or_unknown(is_count),
+    "targets": lambda v: isinstance(v, list) and len(v) <= MAX_TARGETS and all(map(_is_object, v)),
+}
+_TARGET: dict[str, Test] = {
+    "layer": lambda v: type(v) is int and is_count(v + 1),
+    "projection": PROJECTIONS.__contains__,
+    "module": is_text,
+    "layout": tuple(Layout).__contains__,
+    "shape": lambda v: isinstance(v, list) and len(v) == 3 and all(map(is_count, v)),
+    "storage": _or_unknown(is_text),
+    "rank": is_count,
+    "scale": is_number,
+    "dropout": _or_unknown(is_number),
+    "a": _is_object,
+    "b": _is_object,
+}
+_FACTOR: dict[str, Test] = {
+    "cube": is_text,
+    "dtype": CUBE_DTYPES.__contains__,
+    "trainable": _or_unknown(lambda v: isinstance(v, bool)),
+}
+
+
+def read_record(checkpoint: Checkpoint) -> Record:
+    """A record whose contract is well formed. Whether its cubes keep to it is not yet known."""
+    name = checkpoint.input.name
+    if not is_record(checkpoint):
+        raise FormatError(
+            f"{name} is not a record: its metadata has no {RECORD_KEY!r}"
+            "\n  `lora capture` makes one from an adapter"
+        )
+    text, label = checkpoint.metadata[RECORD_KEY], f"the contract of {name}"
+    if len(text) > MAX_CONTRACT_LENGTH:
+        raise FormatError(f"{label} is longer than the limit of {MAX_CONTRACT_LENGTH:,} characters")
+    data = parse_object(text, label)
+    try:
+        fields = _fields(data, _CONTRACT, label)
+        targets = [_target(t, f"target {i} in {label}") for i, t in enumerate(fields["targets"])]
+    except FormatError:
+        if type(version := data.get("version")) is int and version != VERSION:
+            message = f"version: the record has {version}; this reads {VERSION}"
+            raise UnknownVersion(message) from None
+        raise
+    checkpoint.open_shards()
+    return Record(checkpoint, Contract(**{**fields, "targets": targets}))
+
+
+def _target(data: Mapping[str, Any], label: str) -> Target:
+    fields = _fields(data, _TARGET, label)
+    factors = {key: Factor(**_fields(fields[key], _FACTOR, f"{key} of {label}")) for key in "ab"}
+    return Target(**{**fields, **factors, "shape": tuple(fields["shape"])})
+
+
+def _fields(data: Mapping[str, Any], tests: Mapping[str, Test], label: str) -> dict[str, Any]:
+    problems = [
+        f"{key} cannot be {repr(data[key])[:60]}" if key in data else f"it has no {key}"
+        for key, test in tests.items()
+        if not test(data.get(key))
+    ]
+    refuse(f"{label} is damaged:", problems, FormatError)
+    return {key: data.get(key) for key in tests}
