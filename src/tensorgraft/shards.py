@@ -8,14 +8,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tensorgraft.errors import FormatError, InputError, refuse
-from tensorgraft.storage import Folder, Source
+from tensorgraft.storage import CONNECTIONS, Folder, Source
 from tensorgraft.tensor import Tensor, work
 from tensorgraft.text import counted, natural
 
 if TYPE_CHECKING:
     from tensorgraft.checkpoint import Checkpoint
-
-_OPENED_AT_ONCE = 8
 
 
 class Shards:
@@ -61,7 +59,7 @@ class Shards:
         if len(closed) > 1:
             self.folder.look_for(closed)
             closed = [shard for shard in closed if shard in self.folder.files]
-            with work.limits(jobs=_OPENED_AT_ONCE):
+            with work.limits(jobs=CONNECTIONS):
                 found = zip(closed, work.each(read, closed), strict=True)
             self.opened |= {shard: opened for shard, opened in found if opened is not None}
 

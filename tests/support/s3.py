@@ -1,6 +1,6 @@
 """An S3 server on loopback: SeaweedFS where it is installed, and else moto's.
 
-Import the fixtures into a test module: `from support.s3 import s3, s3_server  # noqa: F401`.
+It is a pytest plugin, so any test can ask for the `s3` fixture.
 """
 
 import json

@@ -27,7 +27,7 @@ from tensorgraft.storage import Extent, buckets
 from tensorgraft.tensor import work
 
 _STAGE = ".tensorgraft-tmp"
-_INDEX = re.compile(r"\.index(\.[^./]+)?\.json$")
+_INDEX = re.compile(r"[._]index(\.[^./]+)?\.json$")
 
 
 class _Place(NamedTuple):
@@ -154,7 +154,7 @@ def _can_copy(place: _Place, file: OutputFile) -> bool:
 def _publish(plan: Plan, place: _Place, keys: Mapping[str, str]) -> None:
     bucket, entries = place.bucket, _entries(plan)
     staged = [file for file in plan.files if keys[file.name] != place.key(file.name)]
-    if any(file.tensors and file.name not in entries for file in staged):
+    if any(file.tensors and file.name in place.found for file in staged):
         # While shards are replaced one by one, no index may join old ones to new ones.
         bucket.delete(place.key(n) for n in entries if _INDEX.search(n) and n in place.found)
     for file in sorted(staged, key=lambda file: file.name in entries):

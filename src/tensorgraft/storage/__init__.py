@@ -27,6 +27,7 @@ __all__ = [
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 BUCKET_SCHEMES = ("s3", "gs", "az")
+CONNECTIONS = 8  # the requests that are made at once
 
 # What comes before the host. A password may hold a slash, but it is not a port.
 _USER = r"(?s)^(?:[^/?#]*|[^/?#\[]*:(?!\d*/)[^?]*)@"

@@ -195,11 +195,11 @@ def same_origin(one: httpx2.URL | str, other: httpx2.URL | str) -> bool:
 def _follow(
     url: httpx2.URL, home: httpx2.URL, headers: Mapping[str, str], token: str | None
 ) -> httpx2.Response:
-    client = _client(os.getpid())
+    session = client(os.getpid())
     for _ in range(MAX_REDIRECTS + 1):
         secret = {"Authorization": f"Bearer {token}"} if token and same_origin(url, home) else {}
-        request = client.build_request("GET", url, headers={**headers, **secret})
-        reply = client.send(request, stream=True)
+        request = session.build_request("GET", url, headers={**headers, **secret})
+        reply = session.send(request, stream=True)
         if not reply.has_redirect_location:
             return reply
         reply.close()
@@ -208,7 +208,7 @@ def _follow(
 
 
 @cache
-def _client(process: int) -> httpx2.Client:
+def client(process: int) -> httpx2.Client:
     """One for each process: a forked child must not share its parent's connections."""
     patience = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
     return httpx2.Client(

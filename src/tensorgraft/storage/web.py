@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, unquote
 
-from tensorgraft.storage import http, public, windows
+from tensorgraft.storage import CONNECTIONS, http, public, windows
 from tensorgraft.storage.source import Folder, Source
 
 _ABSENT = (403, 404, 410)  # a bucket that may not be listed answers 403 for what is not there
@@ -74,7 +74,7 @@ class _Files(Mapping[str, Source]):
                 raise
 
         new = [name for name in dict.fromkeys(names) if name not in self.known]
-        pool = ThreadPoolExecutor(windows.CONNECTIONS)
+        pool = ThreadPoolExecutor(CONNECTIONS)
         try:
             self.known.update(zip(new, pool.map(find, new), strict=True))
         finally:

@@ -15,11 +15,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-CONNECTIONS = 8
+from tensorgraft.storage import CONNECTIONS
+
 WINDOW_BYTES = 4 * 1024 * 1024
 HEAD_BYTES = 16 * 1024  # the first read of a file, which holds many a whole header
 
 _SMALLEST = 4096
+_DOUBLING_BYTES = 768 * 1024  # reads in sequence double their windows up to this, then grow slowly
 _AHEAD_BYTES = 12 * WINDOW_BYTES  # fetched, and not yet read
 _KEPT_BYTES = 4 * WINDOW_BYTES  # read, and kept in case they are read again
 _STALE_BYTES = 64 * WINDOW_BYTES  # a window left unread while this much is fetched is given up
@@ -94,10 +96,12 @@ class Windows:
         before, limit = self.around(offset)
         if before and offset < before.stop:
             return before
-        follows = before is not None and offset - before.stop <= _SMALLEST
-        run = before.run + before.cost if before and follows and not before.following else 0
-        size = min(max(size, run // 2, _SMALLEST if offset else HEAD_BYTES), WINDOW_BYTES)
-        return self.add(_Window(self, offset, min(offset + size, limit), run=run))
+        start, run = offset, 0
+        if before and offset - before.stop <= _SMALLEST and not before.following:
+            start, run = before.stop, before.run + before.cost
+        guess = max(min(run, _DOUBLING_BYTES), run // 4, _SMALLEST if offset else HEAD_BYTES)
+        stop = min(offset + min(max(size, guess), WINDOW_BYTES), limit)
+        return self.add(_Window(self, start, stop, run=run))
 
     def around(self, offset: int) -> tuple[_Window | None, int]:
         """The last window that starts at or before an offset, and where the next one starts."""

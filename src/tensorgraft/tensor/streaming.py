@@ -17,7 +17,7 @@ from tensorgraft.tensor.stored import Stored
 def expect(contents: Iterable[Tensor | Extent]) -> None:
     """Say what is about to be read whole, in order, so that remote reads are merged and early.
 
-    Nothing is fetched yet, and with local inputs `contents` is not even looked at.
+    No values are fetched yet, and with local inputs `contents` is not even looked at.
     """
     storage.expect(extent for content in contents for extent in _behind(content))
 
