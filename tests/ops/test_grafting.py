@@ -1,5 +1,6 @@
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -265,3 +266,43 @@ class TestDistilBert:
         assert "only the donor has: pre_classifier.bias, pre_classifier.weight" in result.text
         assert "own head stays, unused: vocab_" in result.text
         assert json.dumps(["DistilBertForSequenceClassification"]) in result.text
+
+
+@pytest.mark.parametrize("output", ["out.pt", "out.safetensors"])
+@pytest.mark.parametrize("donor_file", ["donor.pt::ema", "donor.safetensors", "donor.npz"])
+def test_across_formats(donor_file, output, tmp_path, cli):
+    base, donor = (tiny_llama(seed, num_hidden_layers=2).state_dict() for seed in (0, 1))
+    torch.save({"step": 7, "model": base}, tmp_path / "base.pt")
+    torch.save({"model": base, "ema": donor}, tmp_path / "donor.pt")
+    save_file(donor, tmp_path / "donor.safetensors")
+    np.savez(tmp_path / "donor.npz", **{name: donor[name].numpy() for name in donor})
+    path = tmp_path / output
+    cli("graft", tmp_path / "base.pt", "*.1.mlp", "--from", tmp_path / donor_file, "-o", path)
+    expected = base | {name: donor[name] for name in donor if ".1.mlp" in name}
+    if output == "out.pt":
+        written = torch.load(path, weights_only=True, mmap=True)
+        assert (written["step"], list(written["model"])) == (7, list(base))
+    assert_same(written["model"] if output == "out.pt" else stored_tensors(path), expected)
+
+
+def test_between_two_quantisations_of_a_gguf_model(tmp_path, cli):
+    names = [f"blk.{i}.{part}.weight" for i in (0, 1) for part in ("attn_q", "ffn_down")]
+    weights = np.random.default_rng(0).standard_normal((len(names), 8, 64), "float32")
+    for kind in (gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0):
+        writer = gguf.GGUFWriter(tmp_path / f"{kind.name}.gguf", "llama")
+        writer.add_block_count(2)
+        for name, weight in zip(names, weights, strict=True):
+            writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    small, large, mixed = (tmp_path / f"{name}.gguf" for name in ("Q4_0", "Q8_0", "mixed"))
+    result = cli("graft", small, "*.ffn_down", "--from", large, "-o", mixed)
+    assert "2 tensors is the donor's Q8_0, not Q4_0" in result.text
+
+    def read(path):
+        return {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
+
+    assert read(mixed) == {name: read(large if "ffn" in name else small)[name] for name in names}
+    assert gguf.GGUFReader(mixed).fields["llama.block_count"].contents() == 2

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from tensorgraft.deferred import Array, np
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError
-from tensorgraft.tensor import Tensor, boxes, scanning, work
+from tensorgraft.tensor import Tensor, boxes, scanning, streaming, work
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.casting import convert, widen
 from tensorgraft.tensor.maths import single_threaded_blas
@@ -84,6 +84,7 @@ def _loaded(tensor: Tensor, precision: DType, name: str) -> tuple[Array, int]:
             raise EditError(f"{name} holds NaN or infinity, so it has no SVD")
         return largest
 
+    streaming.expect([tensor])
     largest = max(work.each(lambda run: max(map(load, run)), scanning.runs(tensor)))
     exponent = math.frexp(largest)[1]
     if abs(exponent) <= _SAFE_EXPONENT:

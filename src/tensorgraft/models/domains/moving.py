@@ -95,7 +95,7 @@ def paste_domains(
         side: {"name": model.input.name, "d_model": at.d_model, "d_abi": at.d_abi, "step": at.step}
         for side, model, at in (("source", source, theirs), ("target", target, ours))
     }
-    step = {"op": "paste_domains", "source": source.input.name, "domains": names}
+    step: dict[str, Any] = {"op": "paste_domains", "source": source.input.name, "domains": names}
     step |= {"source_step": theirs.step, "target_step": ours.step, "d_abi": ours.d_abi}
     gated = added if ours.router_rows is not None else []
     report = {

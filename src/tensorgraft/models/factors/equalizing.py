@@ -14,9 +14,9 @@ from tensorgraft.errors import EditError, Findings, refuse
 from tensorgraft.models.factors import measuring
 from tensorgraft.models.factors.measuring import Scanned
 from tensorgraft.models.factors.pairs import Pair, required_pairs
-from tensorgraft.tensor import Literal, Tensor, memory, work
+from tensorgraft.tensor import Literal, Tensor, memory, scanning, streaming, work
 from tensorgraft.tensor.casting import convert, widen
-from tensorgraft.tensor.maths import Mapped, single_threaded_blas
+from tensorgraft.tensor.maths import Mapped
 
 Layers = Mapping[str, Sequence[Pair]]
 
@@ -91,10 +91,12 @@ def _usable(checkpoint: Checkpoint, order: str | None) -> tuple[Layers, list[str
 def _balance_all(
     checkpoint: Checkpoint, layers: Layers, power_of_two: bool, exact: bool
 ) -> list[_Balanced]:
-    sizes = {
-        layer: sum(checkpoint[name].nbytes for pair in pairs for name in pair[1:])
+    factors = {
+        layer: [checkpoint[name] for pair in pairs for name in (pair.left, pair.right)]
         for layer, pairs in layers.items()
     }
+    sizes = {layer: sum(tensor.nbytes for tensor in factors[layer]) for layer in layers}
+    streaming.expect(tensor for tensors in factors.values() for tensor in tensors)
     advance = work.meter("reading factors", sum(sizes.values()))
 
     def balance(layer: str) -> _Balanced:
@@ -105,7 +107,7 @@ def _balance_all(
         finally:
             advance(sizes[layer])
 
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    with scanning.arithmetic():
         return work.each(balance, layers)
 
 

@@ -1,0 +1,167 @@
+"""A PEFT adapter from the difference between two models."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint, Entry
+from tensorgraft.deferred import Array
+from tensorgraft.dtypes import DType
+from tensorgraft.errors import EditError, refuse
+from tensorgraft.families.modules import TASKS
+from tensorgraft.jsontext import pretty
+from tensorgraft.models.lora import settings
+from tensorgraft.models.lora.changes import Change, Sorted, find_changes, sort_changes
+from tensorgraft.ops.selection import Patterns, listed
+from tensorgraft.storage import Memory
+from tensorgraft.tensor import Tensor, views, work
+from tensorgraft.tensor.casting import widen
+from tensorgraft.tensor.maths import Mapped
+from tensorgraft.tensor.spilling import Spill
+from tensorgraft.tensor.svd import Approximation, approximate, check_counts
+from tensorgraft.text import counted, some
+
+_PREFIX = "base_model.model."
+_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(@[^/]+)?/?")
+
+
+def extract_lora(
+    checkpoint: Checkpoint,
+    tuned: Checkpoint,
+    *patterns: Patterns,
+    rank: int,
+    lora_only: bool = False,
+    where: Patterns = None,
+    exclude: Patterns = None,
+) -> Checkpoint:
+    """The adapter that best turns the checkpoint into `tuned`, to be saved as a folder.
+
+    Each changed matrix gets a pair by truncated SVD. Changed biases, norms and heads are stored
+    whole, unless `lora_only`. This reads both models; `details["modules"]` has the share of each
+    difference's energy that its pair keeps.
+
+    >>> adapter = tg.extract_lora(model, tuned, "model.layers.0.mlp.up_proj", rank=2)
+    >>> [(name.split(".")[-2], tensor.shape) for name, tensor in adapter.items()]
+    [('lora_A', (2, 8)), ('lora_B', (16, 2))]
+    """
+    given = {"patterns": listed(*patterns), "where": listed(where), "exclude": listed(exclude)}
+    check_counts(rank=rank)
+    changes, unchanged, removed = find_changes(checkpoint, tuned, **given)
+    plan = sort_changes(checkpoint, tuned, changes, lora_only)
+    title = f"cannot extract an adapter from {checkpoint.input.name} and {tuned.input.name}:"
+    if not plan.pairs:
+        count = counted(len(changes), "tensor")
+        reason = f"{count} changed, but no matrix that both have" if changes else "nothing changed"
+        raise EditError(f"{title} {reason}")
+    refuse(title, plan.problems)
+
+    found = _approximations(checkpoint, tuned, plan.pairs, rank)
+    entries: dict[str, Entry] = {}
+    rows: list[dict[str, Any]] = []
+    for change in plan.pairs:
+        result = found[change.tensors(checkpoint, tuned)]
+        new = tuned.entries[change.new].holding(tuned[change.new], checkpoint.entries[change.old])
+        for suffix, factor in _factors(change, *result.pairs[0]).items():
+            entries[f"{_PREFIX}{change.module}.{suffix}"] = Entry(factor, new.origin, True)
+        own = result.pairs[0][0].shape[1]
+        rows.append({"name": change.module, "rank": own, "energy": 1 - result.error**2})
+    targets = {change.module for change in plan.pairs}
+    for change in (*plan.biases, *plan.whole):
+        inner = ".base_layer" if change.module in targets else ""
+        name = f"{_PREFIX}{change.module}{inner}.{change.parameter}"
+        entries[name] = Entry(tuned[change.new], tuned.entries[change.new].origin).copied()
+
+    config = _config(checkpoint, tuned, plan, {row["name"]: row["rank"] for row in rows})
+    return checkpoint.edit(
+        {"op": "extract_lora", **given, "rank": rank, "lora_only": lora_only},
+        entries,
+        using=[tuned],
+        input=replace(
+            checkpoint.input, format="safetensors", stem="adapter_model", shards=None, variant=None
+        ),
+        config=None,
+        files={settings.FILE: Memory(pretty(config), settings.FILE)},
+        metadata={},
+        envelope=None,
+        warnings=_warnings(checkpoint, tuned, plan, removed),
+        details={
+            "modules": rows,
+            "stored_whole": [change.name for change in (*plan.biases, *plan.whole)],
+            "left_out": [change.name for change in plan.left_out],
+            "unchanged": unchanged,
+        },
+    )
+
+
+def _approximations(
+    base: Checkpoint, tuned: Checkpoint, changes: Sequence[Change], rank: int
+) -> dict[tuple[Tensor, Tensor], Approximation]:
+    """One SVD for each pair of tensors, however many names are tied to it."""
+    names = {change.tensors(base, tuned): change.new for change in changes}
+    advance = work.meter("decomposing", sum(new.nbytes for _, new in names))
+    spill, found = Spill(), {}
+    for (old, new), name in names.items():
+        difference = Mapped(_difference, [old, new], DType.F32)
+        label = f"the difference in {name!r}"
+        own = min(rank, *new.shape)
+        found[old, new] = approximate(difference, own, DType.F32, spill, name=label)
+        advance(new.nbytes)
+    return found
+
+
+def _difference(old: Array, new: Array) -> Array:
+    precision = DType.F64 if 8 in (old.itemsize, new.itemsize) else DType.F32
+    return widen(widen(new, precision) - widen(old, precision), DType.F32)
+
+
+def _factors(change: Change, left: Tensor, right: Tensor) -> dict[str, Tensor]:
+    """A and B under PEFT's names, given the factors of the weight as it is stored."""
+    if change.kind == "linear":
+        return {"lora_A.weight": right, "lora_B.weight": left}
+    a, b = views.transpose(left), views.transpose(right)
+    if change.kind == "lookup":
+        return {"lora_embedding_A": a, "lora_embedding_B": b}
+    return {"lora_A.weight": a, "lora_B.weight": b}
+
+
+def _config(
+    base: Checkpoint, tuned: Checkpoint, plan: Sorted, ranks: Mapping[str, int]
+) -> dict[str, Any]:
+    """Alpha is the rank, so that every scale is 1."""
+    rank = max(ranks.values())
+    smaller = {module: own for module, own in ranks.items() if own != rank}
+    architectures = str((tuned.config or {}).get("architectures"))
+    on_hub = _HUB.fullmatch(base.input.location)
+    return {
+        "peft_type": "LORA",
+        "task_type": next((task for end, task in TASKS.items() if end in architectures), None),
+        "base_model_name_or_path": on_hub[1] if on_hub else base.input.name,
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": smaller,
+        "alpha_pattern": smaller,
+        "target_modules": list(ranks),
+        "modules_to_save": list(dict.fromkeys(change.module for change in plan.whole)) or None,
+        "bias": "all" if plan.biases else "none",
+        "fan_in_fan_out": any(change.kind == "conv1d" for change in plan.pairs),
+        "inference_mode": True,
+    } | ({"ensure_weight_tying": True} if plan.keeps_tie else {})
+
+
+def _warnings(
+    base: Checkpoint, tuned: Checkpoint, plan: Sorted, removed: Sequence[str]
+) -> list[str]:
+    resized = [c.name for c in plan.whole if c.old and base[c.old].shape != tuned[c.new].shape]
+    lists = {
+        "changed, but not in the adapter": [change.name for change in plan.left_out],
+        "only in the base, and an adapter removes nothing": removed,
+        "of another shape; resize the base before loading the adapter": resized,
+    }
+    return [
+        f"{counted(len(names), 'tensor is', 'tensors are')} {fate}: {some(names, 3)}"
+        for fate, names in lists.items()
+        if names
+    ]
