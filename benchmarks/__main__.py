@@ -1,10 +1,12 @@
 """Run the benchmark's rows, and print the table."""
 
 import argparse
+import compileall
 import importlib
 import json
 import pkgutil
 
+import tensorgraft as tg
 from benchmarks import rows
 from benchmarks.harness import ROOT, measure
 
@@ -20,6 +22,8 @@ def main():
     parser.add_argument("rows", nargs="*", help="by default, all that are not opt-in")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
+    # pip compiles what it installs; a checkout may not have been.
+    compileall.compile_dir(tg.__path__[0], quiet=1)
     ROOT.mkdir(parents=True, exist_ok=True)
     for name in arguments.rows or [name for name, row in known.items() if not row.opt_in]:
         result = measure(known[name], arguments.runs)

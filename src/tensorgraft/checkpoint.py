@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from tensorgraft.shards import Shards
 
 Origin = tuple[str, str]  # an input's location, and a name in it
+_in_memory = itertools.count(1)
+_is_implied = operator.attrgetter("implied")
 
 
 class Entry(NamedTuple):
@@ -56,6 +60,11 @@ class Input:
     shards: Shards | None = None  # of a folder
     stem: str = "model"  # how a folder names its weight files
     variant: str | None = None
+
+    @staticmethod
+    def in_memory(name: str) -> Input:
+        """Origins name their input by its location, so each gets one of its own."""
+        return Input(f"{name} #{next(_in_memory)}", name, "memory")
 
     @staticmethod
     def of(source: Source, format: str, **rest: Any) -> Input:
@@ -97,10 +106,18 @@ class Checkpoint(Mapping[str, Tensor]):
         """What a format's reader returns. The config's ties become implied entries."""
         shards = input.shards.of_tensor if input.shards is not None else {}
         location, file, flags = input.location, input.name, trainable or {}
-        entries = {
-            name: Entry(tensor, ((location, name),), False, shards.get(name, file), flags.get(name))
-            for name, tensor in tensors.items()
-        }
+        # Column by column, so that no Python code runs for each of what may be 100,000 tensors.
+        same, names = itertools.repeat, list(tensors)
+        columns = (
+            tensors.values(),
+            zip(zip(same(location), names, strict=False), strict=True),
+            same(False),
+            map(shards.get, names, same(file)),
+            map(flags.get, names),
+            same(False),
+        )
+        rows = map(tuple.__new__, same(Entry), zip(*columns, strict=False))
+        entries = dict(zip(names, rows, strict=True))
         return Checkpoint(input, entries, **rest).with_implied_ties()
 
     def with_implied_ties(self) -> Checkpoint:
@@ -147,7 +164,19 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def stored(self) -> Mapping[str, Entry]:
         """The entries that are written out."""
+        if not any(map(_is_implied, self.entries.values())):
+            return self.entries
         return {name: entry for name, entry in self.entries.items() if not entry.implied}
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: entry.tensor for name, entry in self.stored.items()}
 
     @property
     def inputs(self) -> Sequence[Checkpoint]:
@@ -184,13 +213,11 @@ class Checkpoint(Mapping[str, Tensor]):
         shard holds but its index does not name.
         """
         entries = self.entries.values() if names is None else map(self.entries.__getitem__, names)
-        wanted: dict[str, list[str]] = {}
-        for entry in entries:
-            for location, name in entry.origin:
-                wanted.setdefault(location, []).append(name)
+        origins = [origin for entry in entries for origin in entry.origin]
         files: list[str] = []
         for base in self.inputs:
-            shards, used = base.input.shards, wanted.get(base.input.location, [])
+            shards, here = base.input.shards, base.input.location
+            used = [name for location, name in origins if location == here]
             if shards is not None:
                 files += shards.open_for(used)
             elif used:

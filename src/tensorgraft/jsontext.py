@@ -22,8 +22,9 @@ def parse_object(data: bytes | str, label: str) -> dict[str, Any]:
         raise FormatError(f"{label} holds a JSON {type(value).__name__}; expected an object")
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        members = (m for x in level for m in (x.values() if isinstance(x, dict) else x))
-        level = [member for member in members if isinstance(member, (dict, list))]
+        members = (x.values() if isinstance(x, dict) else x for x in level)
+        nested = (each for each in members if not {dict, list}.isdisjoint(map(type, each)))
+        level = [member for each in nested for member in each if isinstance(member, (dict, list))]
         if not level:
             return value
     raise _too_deep(label)

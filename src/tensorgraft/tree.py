@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorgraft.errors import InputError
 from tensorgraft.pattern import write_indices
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     from tensorgraft.checkpoint import Checkpoint
 
 _REPR_ROWS = 40
+_MAX_DEPTH = 64
+_PLAIN_SEGMENTS = re.compile(r"\.(?:[^.0-9][^.]*\.)+")
 
 
 class Leaf(NamedTuple):
@@ -33,34 +38,46 @@ class _Node(NamedTuple):
     bytes: int
 
 
-def fold(leaves: Iterable[tuple[str, Leaf]], depth: int = 64) -> Iterator[Row]:
+# The names beneath a node, each with the dot that follows the node's own name, and their leaves.
+_Members = tuple[tuple[str, Leaf], ...]
+
+
+def fold(leaves: Iterable[tuple[str, Leaf]]) -> Iterator[Row]:
     """The rows of the tree. Numbered siblings with equal contents become `{0..29}`."""
-    root: dict[Any, Any] = {}
-    for name, leaf in leaves:
-        node = root
-        for segment in name.split(".", depth):
-            node = node.setdefault(segment, {})
-        node[None] = leaf
-    return _rows(_folded(root), "", 1)
+
+    @cache  # like layers are worked out once
+    def node(members: _Members, depth: int) -> _Node:
+        leaf = next((leaf for rest, leaf in members if not rest), None)
+        children: list[tuple[str, int, _Node]] = []
+        numbered: dict[_Node, list[int]] = {}
+        for segment, inside in _by_next_segment(members, depth).items():
+            child = node(tuple(inside), depth + 1)
+            if segment.isdecimal() and len(segment) < 18 and str(int(segment)) == segment:
+                numbered.setdefault(child, []).append(int(segment))
+            else:
+                children.append((segment, 1, child))
+        runs = [
+            (f"{{{write_indices(found)}}}" if found[1:] else str(found[0]), len(found), child)
+            for child, found in numbered.items()
+        ]
+        size = sum(count * child.bytes for _, count, child in runs + children)
+        return _Node(leaf, (*runs, *children), size + (leaf.bytes if leaf else 0))
+
+    return _rows(node(tuple((f".{name}", leaf) for name, leaf in leaves), 0), "", 1)
 
 
-def _folded(node: dict[Any, Any]) -> _Node:
-    leaf = node.pop(None, None)
-    if not node:
-        return _Node(leaf, (), leaf.bytes if leaf else 0)
-    children, numbered = [], {}
-    for segment in sorted(node, key=natural) if len(node) > 1 else node:
-        child = _folded(node[segment])
-        if segment.isdecimal() and len(segment) < 18 and str(int(segment)) == segment:
-            numbered.setdefault(child, []).append(int(segment))
-        else:
-            children.append((segment, 1, child))
-    runs = [
-        (f"{{{write_indices(indices)}}}" if indices[1:] else str(indices[0]), len(indices), child)
-        for child, indices in numbered.items()
-    ]
-    size = sum(count * child.bytes for _, count, child in runs + children)
-    return _Node(leaf, (*runs, *children), size + (leaf.bytes if leaf else 0))
+def _by_next_segment(members: _Members, depth: int) -> dict[str, list[tuple[str, Leaf]]]:
+    """Segments that all members share are taken at once, short of a number, which may fold."""
+    names = [rest for rest, _ in members if rest]
+    shared = _PLAIN_SEGMENTS.match(os.path.commonprefix(names))  # noqa: RUF071
+    start = shared.end() - 1 if shared else 1
+    groups: dict[str, list[tuple[str, Leaf]]] = {}
+    for rest, leaf in members:
+        if rest:
+            cut = rest.find(".", start) if depth < _MAX_DEPTH else -1
+            segment, rest = (rest[1:], "") if cut < 0 else (rest[1:cut], rest[cut:])
+            groups.setdefault(segment, []).append((rest, leaf))
+    return {segment: groups[segment] for segment in sorted(groups, key=natural)}
 
 
 def _rows(node: _Node, indent: str, times: int) -> Iterator[Row]:

@@ -75,6 +75,13 @@ def test_metadata_is_kept_and_can_be_set(cli, tmp_path):
         assert file.metadata().items() >= {"author": "é", "k": "a=b", "format": "pt"}.items()
 
 
+def test_new_metadata_replaces_a_header_that_would_otherwise_be_kept(tmp_path):
+    source = tg.open(save({"x": torch.ones(2)}, {"format": "pt"}))
+    tg.save(source, tmp_path / "out", meta={"a": "b"})
+    with safe_open(tmp_path / "out/model.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt", "a": "b"}
+
+
 def test_padding_unknown_fields_and_any_order_are_accepted():
     header = {"b": {**entry(offsets=[4, 8]), "note": 1}, "a": entry()}
     data = file_of(json.dumps(header).encode() + b" " * 13, b"aaaabbbb")

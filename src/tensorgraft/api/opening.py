@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -64,5 +65,9 @@ def from_arrays(
             except EditError as error:
                 raise EditError(f"{name!r} cannot be a tensor: {error}") from None
         tensors[name] = wrapped[id(array)][1]
-    input = Input(f"<arrays at {id(tensors):#x}>", "<arrays>", "memory")
+    try:
+        config = None if config is None else json.loads(json.dumps(dict(config)))
+    except (TypeError, ValueError) as error:
+        raise EditError(f"the config is not JSON data: {error}") from None
+    input = Input.in_memory("<arrays>")
     return Checkpoint.opened(input, tensors, metadata=dict(metadata or {}), config=config)

@@ -51,7 +51,7 @@ def save(
         raise OutputError(f"give {storage.public(output)} without a password or a query")
     if storage.scheme(output) and (link or resume):
         raise OutputError("--link and --resume need an output on a file system")
-    is_folder = formats.output_format(output) == "folder"
+    format = formats.output_format(output)
     checkpoint.open_shards()
     if not checkpoint:
         raise OutputError(f"there are no tensors to write to {output}")
@@ -61,7 +61,11 @@ def save(
         raise OutputError("--keep-dtype needs --dtype")
     if meta:
         checkpoint = _with_metadata(checkpoint, meta)
-    if is_folder:
+    if any(name.startswith("domain_modules.") for name in checkpoint):
+        from tensorgraft.models.domains import keep_domain_order
+
+        checkpoint = keep_domain_order(checkpoint, format)
+    if format == "folder":
         checkpoint = _without_stale_config(checkpoint, output)
     size = None if shard_size is None else parse_size(shard_size)
     plan = formats.lay_out(checkpoint, output, formats.WriteOptions(size, keep_objects))
@@ -87,9 +91,8 @@ def _with_metadata(checkpoint: Checkpoint, meta: Mapping[str, str]) -> Checkpoin
         raise OutputError(
             f"the metadata key {provenance.KEY!r} holds the provenance; choose another"
         )
-    return replace(
-        checkpoint, metadata={**checkpoint.metadata, **{k: str(v) for k, v in meta.items()}}
-    )
+    metadata = {**checkpoint.metadata, **{key: str(value) for key, value in meta.items()}}
+    return replace(checkpoint, metadata=metadata, bases=checkpoint.inputs)
 
 
 def _without_stale_config(checkpoint: Checkpoint, output: str) -> Checkpoint:

@@ -123,7 +123,9 @@ def _check_coverage(source: Source, start: int, spans: list[tuple[int, int, str]
 
 def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
     record = json.dumps(provenance.record(checkpoint), separators=(",", ":"))
-    file = lay_out_file(name, dict(checkpoint), {**checkpoint.metadata, provenance.KEY: record})
+    file = lay_out_file(
+        name, dict(checkpoint.items()), {**checkpoint.metadata, provenance.KEY: record}
+    )
     losses = envelope_losses(checkpoint)
     return Plan("safetensors", [file], losses=losses, conflicts=naming.indexes_hidden_by(name))
 
@@ -154,7 +156,7 @@ def lay_out_file(
     offset = 0
     for key, tensor in ordered:
         span = (offset, offset := offset + tensor.nbytes)
-        header[key] = {"dtype": tensor.dtype.value, "shape": tensor.shape, "data_offsets": span}
+        header[key] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     try:
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -196,9 +198,9 @@ def _same_header(
     """The original's header and its names in the order of their bytes, if it can be kept."""
     if original.input.format != "safetensors" or original.history or original.metadata != metadata:
         return None
-    old = {n: e.tensor for n, e in original.entries.items() if isinstance(e.tensor, Stored)}
-    if not old or old.keys() != tensors.keys():
+    if not tensors or original.entries.keys() != tensors.keys():
         return None
+    old = {n: e.tensor for n, e in original.entries.items() if isinstance(e.tensor, Stored)}
     if any((t.dtype, t.shape) != (tensors[n].dtype, tensors[n].shape) for n, t in old.items()):
         return None
     names = sorted(old, key=lambda name: (old[name].offset, old[name].nbytes))

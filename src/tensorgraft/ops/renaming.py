@@ -40,10 +40,9 @@ def rename(
         MissingTensorError,
     )
     for rule in parsed:
-        matched = rule.pattern.filter(checkpoint.entries)
-        if not matched:
+        if not any(map(rule.pattern.search, checkpoint.entries)):
             raise unmatched(checkpoint, rule.pattern)
-        names |= {name: rule.apply(name) or "" for name in matched if name not in names}
+        names |= rule.apply_all(name for name in checkpoint.entries if name not in names)
     texts = [f"{rule.pattern.text}={rule.template.text}" for rule in parsed]
     return renamed(checkpoint, names, {"op": "rename", "rules": texts, "table": dict(table or {})})
 
@@ -53,13 +52,12 @@ def renamed(
 ) -> Checkpoint:
     """The checkpoint under new names, in the same order. A weight's scales follow it."""
     names = with_companions(checkpoint, names)
-    moved = {checkpoint[name] for name in names if name in checkpoint}
-    entries = []
-    for name, entry in checkpoint.entries.items():
-        if entry.implied and name in names and entry.tensor not in moved:
-            entry = entry._replace(implied=False)  # it was asked for by name
-        entries.append((names.get(name, name), entry))
-    return checkpoint.edit(step, collected(entries, "rename"))
+    entries = dict(checkpoint.entries)
+    for name in (entries.keys() - checkpoint.stored.keys()) & names.keys():
+        if not any(t is checkpoint[name] and twin in names for twin, t in checkpoint.items()):
+            entries[name] = entries[name]._replace(implied=False)  # it was asked for by name
+    moved = zip(map(names.get, entries, entries), entries.values(), strict=True)
+    return checkpoint.edit(step, collected(moved, "rename"))
 
 
 def with_companions(checkpoint: Checkpoint, names: Mapping[str, str]) -> Mapping[str, str]:

@@ -59,6 +59,9 @@ def choose(
         [Pattern(text) for text in listed(given)] for given in (patterns, where, exclude)
     )
 
+    if not (unions or narrowers or excluders):
+        return Selection(entries, lambda name: True)
+
     def matches(pattern: Pattern) -> set[str]:
         names = pattern.filter(entries)
         if required and not names and not _matches_stray(checkpoint, pattern, excluders):

@@ -93,18 +93,18 @@ class Pattern:
             raise PatternError(f"{text!r} is not a valid pattern: {reason}") from None
         if self.is_regex:
             self.captures = list(self.regex.groupindex)
-        self._find = self.regex.search if self.is_regex else self.regex.match
+        self.search = self.regex.search if self.is_regex else self.regex.match
 
     def __repr__(self) -> str:
         return f"Pattern({self.text!r})"
 
     def match(self, name: str) -> Match | None:
-        found = self._find(name)
+        found = self.search(name)
         return Match(self, found) if found else None
 
     def filter(self, names: Iterable[str]) -> list[str]:
         """The names that match, in their given order."""
-        return list(filter(self._find, names))
+        return list(filter(self.search, names))
 
     def unmatched(self, names: Collection[str], where: str) -> PatternError:
         """The error for matching none of `names`, with the nearest patterns that would."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tensorgraft import arithmetic
@@ -36,6 +36,10 @@ class Template:
 
     def fill(self, match: Match, extra: Mapping[str, str] | None = None) -> str:
         """The one new name. Choices pair by position with the pattern's own."""
+        return _joined(match.before + self.middle(match, extra), match.rest)
+
+    def middle(self, match: Match, extra: Mapping[str, str] | None = None) -> str:
+        """What takes the place of the matched part of the name."""
         taken = iter(match.choices if match.pattern.choices else ())
         parts = []
         for part in self._parts(match, extra):
@@ -47,7 +51,7 @@ class Template:
                     )
                 part = part[position]
             parts.append(part)
-        return _joined(match, "".join(parts))
+        return "".join(parts)
 
     def expand(self, match: Match, extra: Mapping[str, str] | None = None) -> list[str]:
         """A new name for each option of the template's choices, in written order."""
@@ -55,7 +59,7 @@ class Template:
         chosen = list(itertools.islice(itertools.product(*parts), MAX_NAMES + 1))
         if len(chosen) > MAX_NAMES:
             raise PatternError(f"{self.text!r} gives more than {MAX_NAMES:,} names")
-        return [_joined(match, "".join(option)) for option in chosen]
+        return [_joined(match.before + "".join(option), match.rest) for option in chosen]
 
     def _parts(self, match: Match, extra: Mapping[str, str] | None) -> list[str | list[str]]:
         pattern = match.pattern
@@ -107,9 +111,8 @@ class Template:
         return [str(i) for i in range(ends[0], ends[1] + 1)]
 
 
-def _joined(match: Match, middle: str) -> str:
-    start = match.before + middle
-    return start + match.rest if start else match.rest.removeprefix(".")
+def _joined(start: str, rest: str) -> str:
+    return start + rest if start else rest.removeprefix(".")
 
 
 @dataclass(frozen=True)
@@ -130,5 +133,17 @@ class Rule:
 
     def apply(self, name: str) -> str | None:
         """The new name, or None if the rule does not match."""
-        match = self.pattern.match(name)
-        return self.template.fill(match) if match else None
+        return self.apply_all([name]).get(name)
+
+    def apply_all(self, names: Iterable[str]) -> dict[str, str]:
+        """The new name of each name that matches."""
+        renamed: dict[str, str] = {}
+        starts: dict[object, str] = {}  # many names share what is matched, and differ after it
+        for found in filter(None, map(self.pattern.search, names)):
+            name = found.string
+            key, rest = (name[: found.end()], found.start(), found.groups()), name[found.end() :]
+            if key not in starts:
+                match = Match(self.pattern, found)
+                starts[key] = match.before + self.template.middle(match)
+            renamed[name] = _joined(starts[key], rest)
+        return renamed

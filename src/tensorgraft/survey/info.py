@@ -9,6 +9,8 @@ from typing import Any
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.families.roles import role_of
+from tensorgraft.models.components import components
+from tensorgraft.recipes.catalogue import recognise
 from tensorgraft.survey.listing import ls
 
 
@@ -71,9 +73,28 @@ def info(checkpoint: Checkpoint) -> Info:
         loss=_number(facts, "loss", "val_loss", "train_loss"),
         metadata=dict(checkpoint.metadata),
         provenance=checkpoint.history,
-        details={},
+        details=_recognised(checkpoint),
         warnings=listing.warnings,
     )
+
+
+def _recognised(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Most of these are imported only for a model whose names call for them, to start quickly."""
+    names = "\n".join(checkpoint)
+    found: dict[str, Any] = {"components": components(checkpoint), **recognise(checkpoint)}
+    if "domain_modules." in names:
+        from tensorgraft.models.domains import describe_domains
+
+        found["domains"] = describe_domains(checkpoint)
+    if "nodes." in names:
+        from tensorgraft.models.factors import count_factors
+
+        found["factors"] = count_factors(checkpoint)
+    if "lora_" in names:
+        from tensorgraft.models.lora.names import adapters_in
+
+        found["adapters"] = adapters_in(checkpoint)
+    return {key: value for key, value in found.items() if value}
 
 
 def _number(facts: Mapping[str, Any], *keys: str) -> int | float | None:

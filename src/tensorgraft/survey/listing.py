@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.ops.selection import Patterns, choose, listed
+from tensorgraft.tensor import Tensor
 from tensorgraft.text import counted, some
 
 
@@ -46,19 +47,25 @@ def ls(
     (8,)
     """
     chosen = choose(checkpoint, listed(*patterns), where=where, exclude=exclude, whole_groups=False)
-    entries = {name: entry for name, entry in chosen.entries.items() if not entry.implied}
+    entries = chosen.entries
     shards, absent = checkpoint.input.shards, set()
     if shards is not None:
         absent = {s for s in {e.shard for e in entries.values()} if s and shards.is_absent(s)}
-        checkpoint.open_shards(name for name, entry in entries.items() if entry.shard not in absent)
-    rows, distinct = [], {}
-    for name, entry in entries.items():
-        if entry.shard in absent:
-            rows.append(Listed(name, None, None, None, None, entry.shard))
-        else:
-            tensor = entry.tensor
-            size, nbytes = distinct[tensor] = tensor.size, tensor.nbytes
-            rows.append(Listed(name, tensor.dtype, tensor.shape, size, nbytes, entry.shard))
+        checkpoint.open_shards(n for n, entry in entries.items() if entry.shard not in absent)
+    rows: list[Listed] = []
+    distinct: dict[Tensor, tuple[int, int]] = {}
+    sizes: dict[object, tuple[int, int]] = {}
+    for name, (tensor, _, _, shard, _, implied) in entries.items():
+        if implied:
+            continue
+        if shard in absent:
+            rows.append(Listed(name, None, None, None, None, shard))
+            continue
+        kind = tensor.dtype, tensor.shape
+        distinct[tensor] = size = sizes.get(kind) or sizes.setdefault(
+            kind, (tensor.size, tensor.nbytes)
+        )
+        rows.append(Listed._make((name, *kind, *size, shard)))
     warnings = [*checkpoint.warnings, *(shards.strays().values() if shards is not None else ())]
     if absent:
         warnings.append(

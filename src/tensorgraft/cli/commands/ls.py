@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -62,8 +63,11 @@ def _cells(label: str, leaf: tree.Leaf | None, size: int) -> list[screen.Cell]:
     return [label, screen.dim(leaf.dtype), str(list(leaf.shape or ())), human_size(size)]
 
 
+_kind = functools.cache(tree.Leaf)
+
+
 def _leaf(row: Listed) -> tree.Leaf:
-    return tree.Leaf(row.dtype, row.shape, row.bytes or 0)
+    return _kind(row.dtype, row.shape, row.bytes or 0)
 
 
 def _tree(rows: Sequence[Listed]) -> None:
