@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorgraft.deferred import Array, np
+from tensorgraft.tensor import boxes, work
 
 _TILE = 256
 
@@ -12,6 +13,19 @@ _TILE = 256
 def as_bytes(array: Array) -> memoryview:
     """The bytes of an array in row-major order; a writable view if it is contiguous."""
     return contiguous(array).reshape(-1).view(np.uint8).data
+
+
+def as_chunks(array: Array) -> Iterator[memoryview]:
+    """The same bytes in parts, so that a large transposed view is never copied whole.
+
+    Each part is still in the cache when it is hashed and written.
+    """
+    if array.flags.c_contiguous:
+        yield as_bytes(array)
+        return
+    limit = max(work.BLOCK_BYTES // array.itemsize, _TILE * array.shape[-1])
+    for box in boxes.cover(array.shape, limit):
+        yield as_bytes(array[boxes.slices(box)])
 
 
 def as_bits(array: Array) -> Array:
