@@ -10,17 +10,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorgraft.cli import screen
 from tensorgraft.families.roles import ROLES
 from tensorgraft.models.diff.report import Cell, Change, Diff
+from tensorgraft.models.diff.summary import hottest
 from tensorgraft.pattern import write_indices
 from tensorgraft.text import counted, printable
 
 _MARKS = {
-    **{"identical": ".", "close": "~", "renamed": "moved", "added": "new", "removed": "gone"},
-    **{"reshaped": "shape", "cast": "dtype", "edited": "?"},
+    "identical": ".",
+    "close": "~",
+    "renamed": "moved",
+    "added": "new",
+    "removed": "gone",
+    "replaced": "swap",
+    "reshaped": "shape",
+    "cast": "dtype",
+    "edited": "?",
 }
 _HEADINGS = {"embedding": "embed", "router": "route", "mlp_gate_up": "g+up"}
-# Backgrounds from the 256-colour palette, pale yellow to dark red, over a factor of 100.
+# Backgrounds from the 256-colour palette, pale yellow to dark red.
 _SHADES = (230, 229, 222, 215, 208, 202, 160, 124)
-_DARK_FROM, _DECADES = 6, 2
+_DARK_FROM = 6
 _CELL_WIDTH, _LABEL_WIDTH = 7, 10
 _TABLE_LINES = 200
 _VALUE_WIDTH = 60
@@ -104,7 +112,7 @@ def _value(value: object) -> str:
 
 
 def _layers(cells: Sequence[Cell]) -> None:
-    top = max((c.rel_l2 for c in cells if c.rel_l2 and math.isfinite(c.rel_l2)), default=1.0)
+    top = hottest(cells)
     columns = max(1, (screen.width() - _LABEL_WIDTH) // _CELL_WIDTH)
     screen.say()
     screen.say(screen.dim("relative L2 of the changes, by layer and role; . is identical"))
@@ -123,8 +131,8 @@ def _layers(cells: Sequence[Cell]) -> None:
             headings = [_HEADINGS.get(role, role.rpartition("_")[2]) for role in part]
             rows = list(_layer_rows(inside, part, top))
             shown = rows[: max(budget, 1)]
-            heading = ["", *(screen.dim(text.rjust(_CELL_WIDTH - 2)) for text in headings)]
-            screen.table([heading, *shown], ">" * (len(part) + 1), "  ")
+            heading = (screen.dim(text.rjust(_CELL_WIDTH - 2)) for text in headings)
+            screen.table([["", *heading], *shown], ">" * (len(part) + 1), "  ")
             if len(rows) > len(shown):
                 screen.say(screen.dim(f"  and {len(rows) - len(shown):,} more"))
             budget -= len(shown) + 2
@@ -145,7 +153,6 @@ def _shaded(cell: Cell, top: float) -> screen.Cell:
     if not cell.rel_l2:
         mark = "0%" if cell.status == "edited" and cell.rel_l2 == 0 else _MARKS[cell.status]
         return mark if cell.differing else screen.dim(mark)
-    heat = 1 + math.log10(cell.rel_l2 / top) / _DECADES if cell.rel_l2 < top else 1
-    level = round(max(0.0, heat) * (len(_SHADES) - 1))
+    level = round(min(1.0, cell.rel_l2 / top) * (len(_SHADES) - 1))
     style = {"bg": _SHADES[level], "fg": 231 if level >= _DARK_FROM else 16}
     return screen.Styled(_percent(cell.rel_l2), style)

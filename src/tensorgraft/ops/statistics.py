@@ -12,10 +12,9 @@ from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.deferred import Array, np
 from tensorgraft.errors import EditError, Findings
 from tensorgraft.ops.selection import Patterns, choose, listed
-from tensorgraft.tensor import Tensor, work
+from tensorgraft.tensor import Tensor, streaming, work
 from tensorgraft.tensor.boxes import Box
-from tensorgraft.tensor.maths import single_threaded_blas
-from tensorgraft.tensor.scanning import in_double, runs, squared_norm
+from tensorgraft.tensor.scanning import arithmetic, in_double, runs, squared_norm
 from tensorgraft.tensor.unpacking import unpacked
 from tensorgraft.text import counted, some
 
@@ -75,11 +74,11 @@ def stats_of(checkpoint: Checkpoint, names: Sequence[str]) -> Statistics:
             readable.setdefault(checkpoint[name], unpacked(checkpoint[name]))
         except EditError as error:
             unreadable.setdefault(str(error), []).append(name)
+    streaming.expect(readable)
     advance = work.meter("reading", sum(tensor.nbytes for tensor in readable.values()))
     tasks = ((stored, run) for stored, tensor in readable.items() for run in runs(tensor))
     totals = dict.fromkeys(readable, _Moments())
-    with single_threaded_blas():
-        parts = work.each(lambda task: (task[0], _scan(readable[task[0]], task[1], advance)), tasks)
+    parts = work.each(lambda task: (task[0], _scan(readable[task[0]], task[1], advance)), tasks)
     for tensor, part in parts:
         totals[tensor] = _merged(totals[tensor], part)
     return Statistics(
@@ -115,7 +114,7 @@ def _scan(tensor: Tensor, run: Iterable[Box], advance: Callable[[int], None]) ->
         advance(values.nbytes)
         return _moments(in_double(values))
 
-    with np.errstate(all="ignore"):
+    with arithmetic():
         return reduce(_merged, map(of_box, run))
 
 

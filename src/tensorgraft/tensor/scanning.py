@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tensorgraft.deferred import Array, np
-from tensorgraft.tensor import boxes
+from tensorgraft.tensor import boxes, memory
 from tensorgraft.tensor.base import Tensor
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.casting import widen
+from tensorgraft.tensor.maths import single_threaded_blas
 
 _RUN_ELEMENTS = 8 * 1024 * 1024
 _RUN_BLOCKS = 256
@@ -25,6 +27,30 @@ def runs(*tensors: Tensor) -> Iterator[list[Box]]:
     for first in blocks:
         count = min(_RUN_BLOCKS, _RUN_ELEMENTS // boxes.size_of(first))
         yield [first, *itertools.islice(blocks, max(0, count - 1))]
+
+
+def read_run(tensor: Tensor, run: Sequence[Box]) -> Iterator[bytearray]:
+    """The bytes of each block of a run. Each is valid until the next is drawn."""
+    itemsize, buffer = tensor.dtype.itemsize, bytearray()
+    extents = tensor.extents() or ()
+    strides = boxes.row_major(tensor.grid)
+    start = itemsize * sum(axis.start * step for axis, step in zip(run[0], strides, strict=True))
+    for box in run:
+        if len(buffer) != (size := boxes.size_of(box) * itemsize):
+            buffer = bytearray(size)
+        if len(extents) == 1:
+            extents[0].source.read_into(extents[0].offset + start, memoryview(buffer))
+        else:
+            memoryview(buffer)[:] = memory.as_bytes(tensor.read(box))
+        start += size
+        yield buffer
+
+
+@contextmanager
+def arithmetic() -> Iterator[None]:
+    """Inside, sums do not depend on the number of threads, and NaN and overflow are silent."""
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        yield
 
 
 def in_double(values: Array) -> Array:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.configs import config_changes
 from tensorgraft.errors import EditError, Error, PatternError
 from tensorgraft.models.diff import summary
@@ -54,7 +54,8 @@ def diff(
     shared = {name: Pair(left[name], right[name]) for name in left if name in right}
     outcomes, warnings = _outcomes(list(shared.values()), settings)
     differing = {name: outcomes[pair] for name, pair in shared.items() if pair in outcomes}
-    changed, close = [], []
+    changed: list[Change] = []
+    close: list[Change] = []
     for name, sums in differing.items():
         within = settings.tolerance and sums and not sums.values
         (close if within else changed).append(_change(name, shared[name], sums))
@@ -63,6 +64,7 @@ def diff(
     renamed = find_renames(
         {name: left[name] for name in only_a + edited},
         {name: right[name] for name in only_b + edited},
+        differing,
     )
     configs = []
     if a.config is not None and b.config is not None and not any(selectors):
@@ -94,12 +96,15 @@ def _tolerance(atol: float | None, rtol: float | None) -> tuple[float, float] | 
     return None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
 
 
-def _labels(a: Checkpoint, b: Checkpoint) -> list[str]:
-    """The shortest names that tell the two inputs apart."""
-    inputs = a.input, b.input
-    if a.input.location == b.input.location:
-        return [f"{i.name}::{i.root}" if i.root else i.name for i in inputs]
-    return [i.location if a.input.name == b.input.name and i.size else i.name for i in inputs]
+def _labels(a: Checkpoint, b: Checkpoint) -> tuple[str, str]:
+    """Short names that tell the two inputs apart."""
+
+    def label(own: Input, other: Input) -> str:
+        namesake = own.name == other.name and own.location != other.location
+        name = own.location if namesake and own.format != "memory" else own.name
+        return f"{name}::{own.root}" if own.root else name
+
+    return label(a.input, b.input), label(b.input, a.input)
 
 
 def _chosen(
@@ -142,7 +147,8 @@ def _outcomes(
         except EditError as error:
             outcomes[pair] = None
             warnings.append(f"some tensors differ by an unknown amount: {error}")
-    found = measure(decoded.values(), settings)
+    # The sign of a decoded zero means nothing, so these compare by value.
+    found = measure(decoded.values(), settings._replace(tolerance=settings.tolerance or (0, 0)))
     for pair in alike:
         if pair in decoded:
             outcomes[pair] = found.get(decoded[pair], Sums())

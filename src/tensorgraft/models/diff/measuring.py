@@ -16,7 +16,7 @@ from tensorgraft.tensor.scanning import in_double, squared_norm
 
 # Up to this ratio of squared norms, three of them give the dot product to twelve digits.
 _LOPSIDED = 1e6
-_EXPONENT_BITS, _EXPONENT_BIAS = 11, 1023
+_FEW = 1024  # values that are quicker to count one by one
 
 _dtype = cache(DType.parse)
 
@@ -40,8 +40,8 @@ class Sums:
     rows: int = 0
     row_ends: tuple[int, int] | None = None  # the first and the last row that differ
     no_cast_to: set[DType] = field(default_factory=set)
-    # Differences by (whether B is lower, e), where 2**e <= |B - A| < 2**(e + 1).
-    histogram: Counter[tuple[bool, int]] = field(default_factory=Counter)
+    # The differences B - A by their top twelve bits, which are sign and exponent.
+    histogram: Counter[int] = field(default_factory=Counter)
 
     def add(self, later: Sums) -> None:
         self.add_products(later.aa, later.bb, later.ab, later.dd)
@@ -63,12 +63,6 @@ class Sums:
         self.row_ends = start, last
 
 
-def same_bytes(a: Array, b: Array) -> bool:
-    """Whether two contiguous blocks of one shape have the same dtype and bytes."""
-    word = np.uint8 if a.nbytes % 8 else np.uint64
-    return a.dtype == b.dtype and bool((_words(a, word) == _words(b, word)).all())
-
-
 def add_unchanged(sums: Sums, values: Array) -> None:
     """Add a block that is the same on both sides."""
     wide = in_double(values)
@@ -78,14 +72,18 @@ def add_unchanged(sums: Sums, values: Array) -> None:
     sums.add_products(squares, squares, squares, 0.0)
 
 
-def add_changed(sums: Sums, a: Array, b: Array, first_row: int, settings: Settings) -> None:
-    """Add two contiguous blocks that differ in their dtype or their bytes."""
-    x, y = in_double(a), in_double(b)
-    differs = _other_bits(a, b) if a.dtype == b.dtype else (x != y) & ~(np.isnan(x) & np.isnan(y))
+def add_changed(sums: Sums, a: Array, b: Array, rows: range, settings: Settings) -> None:
+    """Add two flat blocks that differ in their dtype or their bytes, and lie in these rows."""
+    # Each norm is taken while its array is still in the cache.
+    aa, bb = squared_norm(x := in_double(a)), squared_norm(y := in_double(b))
+    all_finite, broken = math.isfinite(aa + bb), None
+    if a.dtype == b.dtype:
+        differs = _other_bits(a, b)
+    else:
+        differs = x != y if all_finite else (x != y) & ~(np.isnan(x) & np.isnan(y))
     if differs.any():
         _rule_out_casts(sums, a, b)
-    aa, bb, broken = squared_norm(x), squared_norm(y), None
-    if not math.isfinite(aa + bb):
+    if not all_finite:
         finite = np.isfinite(x) & np.isfinite(y)
         broken = differs & ~finite
         x, y = np.where(finite, x, 0), np.where(finite, y, 0)
@@ -104,17 +102,13 @@ def add_changed(sums: Sums, a: Array, b: Array, first_row: int, settings: Settin
     if settings.histograms:
         _count_exponents(sums.histogram, change)
     sums.values += int(np.count_nonzero(differs))
-    rows = np.flatnonzero(differs.reshape(len(a) if a.ndim else 1, -1).any(axis=1))
-    if rows.size:
-        sums.add_rows(rows.size, first_row + int(rows[0]), first_row + int(rows[-1]))
-
-
-def _words(values: Array, word: type) -> Array:
-    return values.reshape(-1).view(word)
+    hit = np.flatnonzero(differs.reshape(len(rows), -1).any(axis=1))
+    if hit.size:
+        sums.add_rows(hit.size, rows[hit[0]], rows[hit[-1]])
 
 
 def _other_bits(a: Array, b: Array) -> Array:
-    differs: Array = memory.as_bits(a.reshape(-1)) != memory.as_bits(b.reshape(-1))
+    differs: Array = memory.as_bits(a) != memory.as_bits(b)
     return differs
 
 
@@ -124,7 +118,6 @@ def _subtracted(a: Array, b: Array, x: Array, y: Array) -> Array:
         change: Array = np.abs(y - x)
     elif a.dtype == b.dtype and a.dtype.kind in "iu" and a.itemsize == 8:
         # Float64 cannot tell large integers apart.
-        a, b = a.reshape(-1), b.reshape(-1)
         distance = (np.maximum(a, b) - np.minimum(a, b)).view(np.uint64).astype(np.float64)
         change = np.where(b < a, -distance, distance)
     else:
@@ -142,16 +135,17 @@ def _rule_out_casts(sums: Sums, a: Array, b: Array) -> None:
 def _is_rounded(source: Array, result: Array, dtype: DType) -> bool:
     if source.dtype == result.dtype or not (dtype.floating and _dtype(source.dtype).floating):
         return False
-    rounded, too_large = convert(source.reshape(-1), dtype)
+    rounded, too_large = convert(source, dtype)
     differs = _other_bits(rounded, result)
     # Libraries disagree on the bits of a NaN that is cast.
-    pair = rounded[differs], result.reshape(-1)[differs]
+    pair = rounded[differs], result[differs]
     return not too_large and all(np.isnan(side).all() for side in pair)
 
 
-def _count_exponents(histogram: Counter[tuple[bool, int]], change: Array) -> None:
-    counts = np.bincount((change.view(np.uint64) >> np.uint64(52)).view(np.int64))
-    for bits in np.flatnonzero(counts).tolist():
-        lower, exponent = divmod(bits, 1 << _EXPONENT_BITS)
-        if exponent:
-            histogram[bool(lower), exponent - _EXPONENT_BIAS] += int(counts[bits])
+def _count_exponents(histogram: Counter[int], change: Array) -> None:
+    bits = (change.view(np.uint64) >> np.uint64(52)).view(np.int64)
+    if bits.size <= _FEW:
+        histogram.update(bits.tolist())
+    else:
+        counts = np.bincount(bits)
+        histogram.update({top: int(counts[top]) for top in np.flatnonzero(counts).tolist()})

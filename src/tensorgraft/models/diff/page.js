@@ -3,7 +3,7 @@
 
 const ROW_HEIGHT = 28, ROWS_DRAWN = 24;
 const MAX_EXTENT = 8e6; // pixels; browsers cannot scroll through much more
-const MAX_COLUMNS = 96, STACKS_AT_ONCE = 12, DECADES = 2;
+const MAX_COLUMNS = 96, STACKS_AT_ONCE = 12;
 const WORDS = { edited: "changed", added: "only in B", removed: "only in A" };
 
 const byId = (id) => document.getElementById(id);
@@ -145,7 +145,8 @@ function drawStatuses() {
 function select(tensor) {
   view.selected = tensor;
   drawRows();
-  byId("selected").textContent = tensor?.name ?? "No tensor matches";
+  const segments = (tensor?.name ?? "No tensor matches").split(/(?=\.)/);
+  byId("selected").replaceChildren(...segments.length > 50 ? [tensor.name] : segments.flatMap((part) => [part, make("wbr")]));
   const broken = tensor?.nonFinite ? `NaN or infinity in ${whole(tensor.nonFinite)} of the changed values.` : "";
   byId("about").textContent = tensor
     ? [word(tensor.status), `${tensor.dtype} ${tensor.shape}`, tensor.note, broken].filter(Boolean).join(" · ")
@@ -163,13 +164,14 @@ function select(tensor) {
 function histogram(first, rises = [], falls = []) {
   const tallest = Math.max(0, ...rises, ...falls);
   if (!tallest) return [];
-  const left = 20, width = 380, middle = 79, height = 74, slots = Math.max(rises.length, 8);
+  const left = 20, width = 380, middle = 100, height = 95, slots = Math.max(rises.length, 8);
   const slot = width / slots, lead = Math.floor((slots - rises.length) / 2), nodes = [];
-  for (let i = slots; i >= 0; i -= Math.ceil(slots / 6)) {
-    const x = left + i * slot, text = size(2 ** (first - lead + i), 2);
-    nodes.push(draw("line", { x1: x, x2: x, y1: 2, y2: 158 }), draw("text", { x, y: 170, "text-anchor": "middle", text }));
+  const lowest = first - lead, perDecade = Math.log2(10);
+  for (let power = Math.ceil(lowest / perDecade); power * perDecade <= lowest + slots; power++) {
+    const x = left + (power * perDecade - lowest) * slot, text = size(10 ** power, 1);
+    nodes.push(draw("line", { x1: x, x2: x, y1: 2, y2: 200 }), draw("text", { x, y: 213, "text-anchor": "middle", text }));
   }
-  for (const [kind, counts, label, y] of [["rise", rises, "B above A", 14], ["fall", falls, "B below A", 152]]) {
+  for (const [kind, counts, label, y] of [["rise", rises, "B above A", 14], ["fall", falls, "B below A", 194]]) {
     counts.forEach((count, i) => {
       if (!count) return;
       const tall = Math.max(1, (height * count) / tallest), top = 2 ** (first + i + 1);
@@ -182,7 +184,7 @@ function histogram(first, rises = [], falls = []) {
     });
     nodes.push(draw("text", { class: kind, x: 0, y, text: `${label}: ${whole(counts.reduce((a, b) => a + b))}` }));
   }
-  return [...nodes, draw("text", { x: 210, y: 187, "text-anchor": "middle", text: "size of the change in each value" })];
+  return [...nodes, draw("text", { x: 210, y: 231, "text-anchor": "middle", text: "size of the change in each value" })];
 }
 
 // The heat map. In a deep stack, a column stands for several layers and shows their worst.
@@ -195,10 +197,6 @@ function grouped(items, key) {
   }
   return groups;
 }
-
-const sizes = cells.map((cell) => cell.relL2).filter((value) => value > 0 && value < Infinity);
-const hottest = sizes.reduce((a, b) => Math.max(a, b), 0) || 1;
-const coldest = Math.max(sizes.reduce((a, b) => Math.min(a, b), hottest / 2), hottest / 10 ** DECADES);
 
 function pickCells(button, members, title) {
   const again = button?.getAttribute("aria-pressed") === "true";
@@ -223,7 +221,7 @@ function square(members, place, labelled) {
     onclick: () => pickCells(button, members, title),
   });
   if (worst.relL2) {
-    const heat = Math.min(1, Math.max(0, Math.log(worst.relL2 / coldest) / Math.log(hottest / coldest)));
+    const heat = Math.min(1, worst.relL2 / data.hottest);
     const [from, to, part] = heat < 0.5 ? ["cold", "warm", 2 * heat] : ["warm", "hot", 2 * heat - 1];
     button.style.background = `color-mix(in oklab, var(--${to}) ${100 * part}%, var(--${from}))`;
     button.classList.toggle("strong", heat > 0.7);
@@ -239,7 +237,7 @@ function stackMap([stack, inside]) {
   for (let i = 0; i < layers.length; i += each) columns.push(layers.slice(i, i + each).flat());
   const dense = columns.length > 24, labelled = columns.length <= 12;
   const grid = make("div", { class: dense ? "grid dense" : "grid" });
-  grid.style.gridTemplateColumns = `104px repeat(${columns.length}, minmax(0, 96px))`;
+  grid.style.gridTemplateColumns = `104px repeat(${columns.length}, minmax(0, 104px))`;
   if (stack !== null) {
     const every = dense ? Math.ceil(columns.length / 12) : 1;
     const numbers = columns.map(([{ layer }], i) => make("span", { class: "layer", text: i % every ? "" : layer }));
@@ -265,9 +263,8 @@ function drawStacks(stacks) {
 
 document.title = `${data.a} → ${data.b}`;
 for (const id of ["verdict", "a", "b"]) byId(id).textContent = data[id];
-byId("legend").hidden = !sizes.length;
-byId("low").textContent = percent(coldest);
-byId("high").textContent = percent(hottest);
+byId("legend").hidden = !cells.some((cell) => cell.relL2);
+byId("hottest").textContent = percent(data.hottest);
 const unchanged = ([, inside]) => !inside.some((cell) => cell.differing);
 drawStacks([...grouped(cells, (cell) => cell.stack)].sort((s, t) => unchanged(s) - unchanged(t)));
 drawStatuses();

@@ -19,13 +19,14 @@ from tensorgraft.errors import OutputError
 from tensorgraft.families.roles import ROLES
 from tensorgraft.models.diff.measuring import Sums
 from tensorgraft.models.diff.report import Diff
-from tensorgraft.models.diff.summary import STATUSES, place_of
+from tensorgraft.models.diff.summary import STATUSES, hottest, place_of
 from tensorgraft.plan import OutputFile, Plan, end_to_end
 from tensorgraft.tensor import Tensor
 from tensorgraft.text import natural, printable
 
 _SIGNATURE = b'<meta name="generator" content="tensorgraft diff">'
-_OCTAVES = 24  # of a histogram; smaller differences join its first bar
+_OCTAVES = 16  # of a histogram; smaller differences join its first bar
+_SIGN, _EXPONENT_BIAS = 2048, 1023  # in the top twelve bits of a float64
 
 
 def check_place(path: str | os.PathLike[str], inputs: Sequence[Checkpoint], force: bool) -> None:
@@ -77,6 +78,7 @@ def render(
         "b": printable(report.b),
         "verdict": report.verdict,
         "statuses": STATUSES,
+        "hottest": hottest(report.cells),
         "roles": [*ROLES, "other"],
         "cells": [
             [cell.stack and printable(cell.stack), *cell[1:-1], _number(cell.rel_l2)]
@@ -130,15 +132,16 @@ def _tensors(
     return rows
 
 
-def _bars(histogram: Counter[tuple[bool, int]]) -> list[Any]:
+def _bars(histogram: Counter[int]) -> list[Any]:
     """The exponent of the first bar, and the counts of the rises and of the falls."""
-    exponents = [exponent for _, exponent in histogram] or [0]
+    counts = {divmod(top, _SIGN): count for top, count in histogram.items() if top % _SIGN}
+    exponents = [exponent for _, exponent in counts] or [0]
     last = max(exponents)
     first = max(min(exponents), last - _OCTAVES + 1)
     bars = [[0] * (last - first + 1) for _ in range(2)]
-    for (lower, exponent), count in histogram.items():
+    for (lower, exponent), count in counts.items():
         bars[lower][max(0, exponent - first)] += count
-    return [first, *bars]
+    return [first - _EXPONENT_BIAS, *bars]
 
 
 def _number(value: float | None) -> float | str | None:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 
 from tensorgraft.families.roles import role_of
+from tensorgraft.models.diff.measuring import Sums
 from tensorgraft.models.diff.report import Renamed
 from tensorgraft.tensor import Tensor, boxes, streaming, work
+from tensorgraft.tensor.scanning import read_run
 from tensorgraft.text import natural
 
 Tensors = Mapping[str, Tensor]
 Group = tuple[list[str], list[str]]  # names in A and in B that may be the same tensors
 
 _SAMPLE_ELEMENTS = 1024
+_FLAT = b""  # the sample of a tensor that begins with one value repeated
 _NUMBERS = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 # Among tensors of equal content, such as norms that are all ones, like names go together.
@@ -25,15 +30,14 @@ _LIKENESSES: tuple[Callable[[str], Hashable], ...] = (
 )
 
 
-def find_renames(a: Tensors, b: Tensors) -> list[Renamed]:
+def find_renames(a: Tensors, b: Tensors, sums: Mapping[str, Sums | None]) -> list[Renamed]:
     """Pair off the tensors of equal content. Only those that begin alike are read in full."""
     groups = _split(
         [(list(a), list(b))], lambda n: (a[n].dtype, a[n].shape), lambda n: (b[n].dtype, b[n].shape)
     )
-    for fingerprint in (_sample, _digest):
-        groups = [(olds, news) for olds, news in groups if len({*olds, *news}) > 1]
-        found = _fingerprints(fingerprint, a, b, groups)
-        groups = _split(groups, found[0].__getitem__, found[1].__getitem__)
+    groups = [_with_like_norms(group, sums) for group in groups]
+    groups = _refined(groups, _sample, a, b)
+    groups = _refined(groups, _digest, a, b)
     renamed: dict[str, str] = {}
     for likeness in _LIKENESSES:
         for olds, news in _split(groups, likeness, likeness):
@@ -58,18 +62,44 @@ def _split(
     return [part for part in parts.values() if all(part)]
 
 
-def _fingerprints(
-    fingerprint: Callable[[Tensor], bytes], a: Tensors, b: Tensors, groups: list[Group]
-) -> list[dict[str, bytes]]:
-    sides = [{n: side[n] for group in groups for n in group[i]} for i, side in enumerate((a, b))]
-    tensors = list(dict.fromkeys(tensor for side in sides for tensor in side.values()))
+def _with_like_norms(group: Group, sums: Mapping[str, Sums | None]) -> Group:
+    """A group without the tensors whose norm, which the comparison found, has no partner."""
+
+    def norm(name: str, side: int) -> str | None:
+        found = sums.get(name)
+        known = found and found.dd and not found.non_finite
+        return f"{(found.aa, found.bb)[side]:.8e}" if found and known else None
+
+    def possible(own: dict[str, str | None], others: set[str | None]) -> list[str]:
+        return [name for name, x in own.items() if x is None or x in others or None in others]
+
+    olds, news = ({name: norm(name, side) for name in group[side]} for side in (0, 1))
+    return possible(olds, set(news.values())), possible(news, set(olds.values()))
+
+
+def _refined(
+    groups: list[Group], fingerprint: Callable[[Tensor], bytes], a: Tensors, b: Tensors
+) -> list[Group]:
+    """The groups, split by a fingerprint of their tensors."""
+    groups = [(olds, news) for olds, news in groups if olds and news and len({*olds, *news}) > 1]
+    sides = ([a[n] for n in olds] + [b[n] for n in news] for olds, news in groups)
+    tensors = list(dict.fromkeys(itertools.chain.from_iterable(sides)))
     found = dict(zip(tensors, work.each(fingerprint, tensors), strict=True))
-    return [{name: found[tensor] for name, tensor in side.items()} for side in sides]
+
+    def key(side: Tensors, name: str) -> Hashable:
+        # A bias that was reset to zeros has not moved from some other bias that was zeros.
+        is_chance = found[side[name]] == _FLAT and name in a and name in b
+        return object() if is_chance else found[side[name]]
+
+    return _split(groups, partial(key, a), partial(key, b))
 
 
 def _sample(tensor: Tensor) -> bytes:
     first = next(boxes.cover(tensor.grid, _SAMPLE_ELEMENTS), None)
-    return streaming.digest(streaming.computed(tensor, [] if first is None else [first]))
+    if first is None:
+        return _FLAT
+    data, item = next(read_run(tensor, [first])), tensor.dtype.itemsize
+    return _FLAT if data[item:] == data[:-item] else streaming.digest([memoryview(data)])
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -43,7 +43,7 @@ class Cell(NamedTuple):
     role: str
     tensors: int
     differing: int
-    status: str  # the most telling among its tensors
+    status: str  # the most telling among its tensors, or replaced: some added and some removed
     rel_l2: float | None  # of those that were edited, taken together
 
 

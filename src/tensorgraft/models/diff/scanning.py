@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from tensorgraft.deferred import np
-from tensorgraft.models.diff.measuring import Settings, Sums, add_changed, add_unchanged, same_bytes
-from tensorgraft.tensor import Tensor, memory, work
+from tensorgraft.models.diff.measuring import Settings, Sums, add_changed, add_unchanged
+from tensorgraft.tensor import Tensor, streaming, work
 from tensorgraft.tensor.boxes import Box
-from tensorgraft.tensor.maths import single_threaded_blas
-from tensorgraft.tensor.scanning import runs
+from tensorgraft.tensor.scanning import arithmetic, read_run, runs
 
 
 class Pair(NamedTuple):
@@ -29,38 +29,42 @@ class _Run(NamedTuple):
 def measure(pairs: Iterable[Pair], settings: Settings) -> dict[Pair, Sums]:
     """The sums of each pair whose bytes differ. Of a packed pair, they say only that."""
     pairs = list(dict.fromkeys(pairs))
-    if not pairs:
-        return {}
     advance = work.meter("comparing", sum(pair.a.nbytes for pair in pairs))
+    for side in zip(*pairs, strict=True):
+        streaming.expect(side)
     tasks = ((pair, run) for pair in pairs for run in runs(*pair))
     found: dict[Pair, Sums] = {}
     skipped: dict[Pair, list[int]] = {}
-    with single_threaded_blas():
-        for pair, sums, count in work.each(lambda task: _scan(*task, settings, advance), tasks):
-            skipped.setdefault(pair, []).append(count)
-            if sums and found.setdefault(pair, sums) is not sums:
-                found[pair].add(sums)
-        # Only now is it known which tensors need the norm of their equal blocks.
-        wanted = {p: skipped[p] for p in found if any(skipped[p]) and not p.a.dtype.packed}
-        for pair, sums in work.each(lambda task: _norm(*task), _skipped_blocks(wanted)):
+    for pair, sums, count in work.each(lambda task: _scan(*task, settings, advance), tasks):
+        skipped.setdefault(pair, []).append(count)
+        if sums and found.setdefault(pair, sums) is not sums:
             found[pair].add(sums)
+    # Only now is it known which tensors need the norm of their equal blocks.
+    wanted = {p: skipped[p] for p in found if any(skipped[p]) and not p.a.dtype.packed}
+    for pair, sums in work.each(lambda task: _norm(*task), _skipped_blocks(wanted)):
+        found[pair].add(sums)
     return found
 
 
 def _scan(pair: Pair, run: list[Box], settings: Settings, advance: Callable[[int], None]) -> _Run:
+    a, b = pair
     sums, skipped = None, 0
-    with np.errstate(all="ignore"):
-        for box in run:
-            a, b = memory.contiguous(pair.a.read(box)), memory.contiguous(pair.b.read(box))
-            advance(a.nbytes)
-            if not same_bytes(a, b):
-                sums = sums or Sums()
-                if not pair.a.dtype.packed:
-                    add_changed(sums, a, b, box[0].start if box else 0, settings)
-            elif sums is None:
-                skipped += 1
-            elif not pair.a.dtype.packed:
-                add_unchanged(sums, a)
+    with ExitStack() as stack:
+        for box, old, new in zip(run, read_run(a, run), read_run(b, run), strict=True):
+            advance(len(old))
+            if a.dtype == b.dtype and old == new:
+                if sums is None:
+                    skipped += 1
+                else:
+                    add_unchanged(sums, np.frombuffer(old, a.dtype.numpy))
+                continue
+            if a.dtype.packed:
+                return _Run(pair, Sums(), skipped)
+            if sums is None:
+                sums = Sums()
+                stack.enter_context(arithmetic())  # only now, as it imports NumPy
+            values = np.frombuffer(old, a.dtype.numpy), np.frombuffer(new, b.dtype.numpy)
+            add_changed(sums, *values, box[0] if box else range(1), settings)
     return _Run(pair, sums, skipped)
 
 
@@ -73,7 +77,7 @@ def _skipped_blocks(counts: dict[Pair, list[int]]) -> Iterator[tuple[Pair, list[
 
 def _norm(pair: Pair, blocks: list[Box]) -> tuple[Pair, Sums]:
     sums = Sums()
-    with np.errstate(all="ignore"):
+    with arithmetic():
         for box in blocks:
             add_unchanged(sums, pair.a.read(box))
     return pair, sums

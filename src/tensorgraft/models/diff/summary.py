@@ -13,7 +13,10 @@ from tensorgraft.models.diff.report import Cell, Change, Renamed
 from tensorgraft.text import counted, natural, some
 
 # From the most telling to the least.
-STATUSES = ("edited", "reshaped", "cast", "added", "removed", "renamed", "close", "identical")
+STATUSES = (
+    *("edited", "reshaped", "cast", "replaced", "added", "removed"),
+    *("renamed", "close", "identical"),
+)
 
 _HEAD = re.compile(rf"(?:^|(?<=\.))(?:{ROLES['head']})(?=\.|$)", re.IGNORECASE)
 _SHORT_NAMES = {DType.F16: "fp16", DType.BF16: "bf16", DType.F32: "fp32", DType.F64: "fp64"}
@@ -103,11 +106,19 @@ def cells(names: Iterable[str], status: Mapping[str, str], changed: Iterable[Cha
         kinds = [status[name] for name in inside if name in status]
         changes = [measured[name] for name in inside if name in measured]
         telling = min(kinds, key=STATUSES.index, default="identical")
+        if telling == "added" and "removed" in kinds:
+            telling = "replaced"
         found.append(Cell(*place, len(inside), len(kinds), telling, _pooled(changes)))
     roles = [*ROLES, "other"]
     return sorted(
         found, key=lambda c: (not c.stack, natural(c.stack or ""), c.layer, roles.index(c.role))
     )
+
+
+def hottest(cells: Iterable[Cell]) -> float:
+    """Where shading ends: at the 98th centile, so that one outlier does not pale the rest."""
+    sizes = sorted(cell.rel_l2 for cell in cells if cell.rel_l2 and math.isfinite(cell.rel_l2))
+    return sizes[len(sizes) * 98 // 100] if sizes else 1.0
 
 
 def relative(l2: float, norm: float) -> float:
