@@ -16,6 +16,8 @@ TOWER_WORDS = {
     "text": ("text", "language", "llm"),
 }
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+TOWER_SECTIONS = (*TEXT_SECTIONS, "vision_config", "audio_config", "encoder", "decoder")
+LAYER_LIST = re.compile(r".*(?<!conv_)(layers|blocks)")  # besides those that roles.py names
 GGUF_TOWERS = {"v.blk": "vision.", "a.blk": "audio."}
 
 # Counts, the most specific first. A decoder without one of its own takes the others.
@@ -150,6 +152,11 @@ FIXED = {
     "num_mem_blocks": "the layers share their weights",
     "depths": "the stack is made of stages of different widths",
 }
+# Fields, and families, with which a count is not the number of layers in the names.
+UNCOUNTED = (
+    *("num_hidden_groups", "depths", "dory", "hrm_text", "efficientnet"),
+    *("maskformer", "mask2former", "oneformer", "pp_formulanet"),
+)
 # Fields, and families, with which a layer computes something else at another index.
 INDEX_DEPENDENT = ("scale_attn_by_inverse_layer_idx", "diffllama", "imagegpt", "minimax")
 # Families whose first layer is built differently from the rest.

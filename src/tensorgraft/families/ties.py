@@ -26,33 +26,41 @@ class Tie(NamedTuple):
 _HEAD = "lm_head.weight"
 _WORDS = "embeddings.word_embeddings.weight"
 _STACKS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-_TIED_DECODER = Family(True, _HEAD, "model.embed_tokens.weight")
+_DECODER = Family(True, _HEAD, "embed_tokens.weight")
+_GPT = Family(True, _HEAD, "wte.weight")
+_BERT = Family(True, "cls.predictions.decoder.weight", _WORDS)
 _ROBERTA = Family(True, "lm_head.decoder.weight", _WORDS)
 _T5 = Family(True, _HEAD, "shared.weight", _STACKS, flag_scales_logits=True)
 _BART = Family(True, _HEAD, "shared.weight")
 
 FAMILIES = {
-    "llama": Family(False, _HEAD, "model.embed_tokens.weight"),
-    "qwen3": Family(False, _HEAD, "model.embed_tokens.weight"),
-    "gemma": _TIED_DECODER,
-    "gemma2": _TIED_DECODER,
-    "gemma3": _TIED_DECODER,
-    "gemma3_text": _TIED_DECODER,
-    "smollm3": _TIED_DECODER,
-    "gpt2": Family(True, _HEAD, "wte.weight"),
+    **dict.fromkeys(("llama", "qwen3"), _DECODER._replace(tied=False)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text", "paligemma"), _DECODER),
+    **dict.fromkeys(("smollm3", "cohere", "cohere2", "starcoder2", "opt", "xglm"), _DECODER),
+    **dict.fromkeys(("gpt2", "gpt_neo", "gpt_bigcode", "mpt"), _GPT),
+    **dict.fromkeys(("bloom", "falcon"), Family(True, _HEAD, "word_embeddings.weight")),
+    **dict.fromkeys(("bart", "mbart", "m2m_100", "pegasus", "blenderbot"), _BART),
+    **dict.fromkeys(("bert", "big_bird", "megatron-bert"), _BERT),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"), _ROBERTA),
+    **dict.fromkeys(
+        ("trocr", "biogpt"), Family(True, "output_projection.weight", "embed_tokens.weight")
+    ),
+    "t5": _T5,
     "mamba": Family(True, _HEAD, "backbone.embeddings.weight"),
     "whisper": Family(True, "proj_out.weight", "decoder.embed_tokens.weight"),
-    "bart": _BART,
-    "mbart": _BART,
-    "t5": _T5,
-    "bert": Family(True, "cls.predictions.decoder.weight", _WORDS),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
     "distilbert": Family(True, "vocab_projector.weight", _WORDS),
+    "modernbert": Family(True, "decoder.weight", "tok_embeddings.weight"),
 }
+# Rows that an embedding has beyond `vocab_size`, for special tokens.
+EXTRA_ROWS = {"mllama": 8, "mllama_text_model": 8, "moshi": 1}
+# With this field, an embedding holds audio codes as well, and the head is not its twin.
+CODEBOOKS = "num_codebooks"
 
 _PREDICTS_TOKENS = re.compile("LM|Generation|PreTraining|TextToText|Seq2Seq")
-_TOKEN_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings)\.weight$")
+_TOKEN_EMBEDDINGS = tuple(
+    f".{module}.weight"
+    for module in ("embed_tokens", "wte", "word_embeddings", "tok_embeddings", "token_embd")
+)
 
 ShapeOf = Callable[[str], tuple[int, ...]]
 
@@ -70,6 +78,13 @@ def is_tied(config: Mapping[str, Any]) -> bool:
     """Whether the config ties the head to the embedding."""
     flag, family = _setting(config, FLAG), family_of(config)
     return bool(family and family.tied if flag is None else flag)
+
+
+def says_untied(config: Mapping[str, Any]) -> bool:
+    """Whether the config surely has no tie: an absent flag tells only in a known family."""
+    text = config.get("text_config")
+    flags = [part[FLAG] for part in (config, text) if isinstance(part, Mapping) and FLAG in part]
+    return not any(flags) and bool(flags or family_of(config)) and not is_tied(config)
 
 
 def has_head(config: Mapping[str, Any]) -> bool:
@@ -108,14 +123,19 @@ def ties(config: Mapping[str, Any] | None, names: Collection[str], shape_of: Sha
     return found
 
 
+def named_embeddings(config: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    """The tensors whose names say that they embed tokens."""
+    family = family_of(config)
+    endings = (f".{family.embedding}",) if family else _TOKEN_EMBEDDINGS
+    whole = {ending[1:] for ending in endings}
+    return [name for name in names if name.endswith(endings) or name in whole]
+
+
 def _embedding(config: Mapping[str, Any], names: Collection[str], shape_of: ShapeOf) -> str | None:
     # Names come first, because a shape costs the header of a shard that may not be needed.
-    if family := family_of(config):
-        found = [name for name in names if f".{name}".endswith(f".{family.embedding}")]
-    else:
-        found = [name for name in names if _TOKEN_EMBEDDING.search(name)]
-        if len(found) != 1:
-            vocabulary = (_setting(config, "vocab_size"),)
-            likely = found or [name for name in names if "emb" in name or "shared" in name]
-            found = [n for n in likely if len(shape_of(n)) == 2 and shape_of(n)[:1] == vocabulary]
+    found = named_embeddings(config, names)
+    if len(found) != 1 and not family_of(config):
+        vocabulary = (_setting(config, "vocab_size"),)
+        likely = found or [name for name in names if "emb" in name or "shared" in name]
+        found = [n for n in likely if len(shape_of(n)) == 2 and shape_of(n)[:1] == vocabulary]
     return found[0] if len(found) == 1 else None

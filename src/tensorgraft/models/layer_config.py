@@ -64,14 +64,10 @@ def _count(edit: Rewrite, stack: Stack, neighbours: Sequence[Stack]) -> bool:
         found = counted(edit.count, "layer")
         edit.forbid(keys[0], f"is {edit.get(keys[0])}, but {stack.name} has {found}")
         return False
-    is_main = not keys and all(_size(other) <= _size(stack) for other in neighbours)
+    is_main = not keys and all(other.size <= stack.size for other in neighbours)
     if length != edit.count:
         _guess_count(edit, stack, is_main)
     return is_main
-
-
-def _size(stack: Stack) -> int:
-    return sum(map(len, stack.layers.values()))
 
 
 def _forbid_if_shared(edit: Rewrite, stack: Stack, neighbours: Sequence[Stack], key: str) -> None:

@@ -171,8 +171,8 @@ def _check_positions(edit: Rewrite) -> None:
     if family in tables.FIRST_STAYS and (edit.order[0] != 0 or 0 in edit.order[1:]):
         edit.forbid("model_type", f"is {family}, whose layer 0 is unlike the rest and stays first")
     moved = [old for new, old in enumerate(edit.order) if new != old]
-    for cause in tables.INDEX_DEPENDENT:
-        if moved and (cause == family or edit.get(cause)):
+    for cause in edit.section.marks(tables.INDEX_DEPENDENT):
+        if moved:
             edit.warnings.append(
                 f"with {cause}, what a layer computes depends on its index: "
                 f"layers {write_indices(moved)} will not behave as they did"

@@ -8,7 +8,7 @@ from typing import Any
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.configs import config_changes
 from tensorgraft.errors import EditError, PatternError, refuse
-from tensorgraft.families.layers import IN_FIRST_LAYER
+from tensorgraft.families.layers import IN_FIRST_LAYER, LAYER_LIST
 from tensorgraft.jsontext import pretty
 from tensorgraft.models import layer_config
 from tensorgraft.models.layer_fields import Rewrite
@@ -76,7 +76,7 @@ def layers(
 
 def _choose(checkpoint: Checkpoint, stacks: Sequence[Stack], pattern: str | None) -> Stack:
     def likeliest(among: Sequence[Stack]) -> Sequence[Stack]:
-        named = [stack for stack in among if stack.is_named_so]
+        named = [s for s in among if s.is_named_so or LAYER_LIST.fullmatch(s.name)]
         return named or [s for s in among if s.is_whole and len(s.layers) > 1] or among
 
     def listing(among: Sequence[Stack]) -> list[str]:
@@ -99,9 +99,6 @@ def _choose(checkpoint: Checkpoint, stacks: Sequence[Stack], pattern: str | None
     if not chosen.is_whole:
         have = write_indices(sorted(chosen.layers))
         raise EditError(f"{chosen.name} has a gap: its layers are {have}; `rename` renumbers them")
-    part = chosen.name.partition(".")[0]
-    if f"{part}/config.json" in checkpoint.files:
-        raise EditError(f"{part} has a config of its own; edit the folder {part}/ in {source}")
     return chosen
 
 

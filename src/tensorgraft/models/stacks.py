@@ -27,6 +27,11 @@ class Stack:
         return self.prefix[:-1]
 
     @property
+    def size(self) -> int:
+        """The number of tensors."""
+        return sum(map(len, self.layers.values()))
+
+    @property
     def is_whole(self) -> bool:
         """Whether its numbers run from 0 without a gap."""
         return max(self.layers) == len(self.layers) - 1
@@ -105,6 +110,10 @@ class Section:
         """Those of `keys` that hold a whole number."""
         return [key for key in keys if is_number(self.fields.get(key))]
 
+    def marks(self, causes: Iterable[str]) -> list[str]:
+        """Those of `causes` that are this section's family, or a field of it that is set."""
+        return [cause for cause in causes if cause == self.family or self.fields.get(cause)]
+
     def counts(self, stack: Stack) -> list[str]:
         """The fields that could give a stack's length, the most specific first."""
         own = self.numbers(tables.DECODER_COUNTS) if stack.is_decoder else []
@@ -140,10 +149,12 @@ def section_of(config: Config, stack: Stack) -> Section:
 
 
 def _place(section: Section, named: list[str]) -> tuple[int, int] | None:
-    """Where a name first mentions a section, and how many words of its key the name lacks."""
+    """Where a name first mentions a section, and how poorly the rest of its key fits."""
     key = [word for word in words(section.path[-1]) if word != "config"]
     if not key or not (section.path[-1].endswith("_config") or section.numbers(tables.COUNTS)):
         return None
+    if named[: len(key)] == key:
+        return 0, -len(key)
     spellings = next((s for s in tables.TOWER_WORDS.values() if key[0] in s), key[:1])
     at = next((i for i, word in enumerate(named) if word in spellings), None)
     return None if at is None else (at, sum(word not in named for word in key[1:]))
