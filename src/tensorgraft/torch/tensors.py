@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.deferred import Array
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, InputError, refuse
+from tensorgraft.models.likeness import with_dtype_of
+from tensorgraft.storage import Memory, Source
 from tensorgraft.tensor import Tensor, boxes, memory, work
 from tensorgraft.tensor.boxes import Box
 
@@ -22,6 +25,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     if hasattr(torch, name)
 }
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Live(Tensor):
@@ -43,7 +47,8 @@ class Live(Tensor):
 def from_module(module: torch.nn.Module | Mapping[str, Any]) -> Checkpoint:
     """A checkpoint of a module's parameters and buffers, or of a state dict. Nothing is copied.
 
-    Values are read when they are needed, so save before the module trains on.
+    Values are read when they are needed, so save before the module trains on. A
+    transformers model brings its config, and a peft model that of its active adapter.
 
     >>> import torch
     >>> from_module(torch.nn.Linear(4, 2))["weight"]
@@ -65,8 +70,34 @@ def from_module(module: torch.nn.Module | Mapping[str, Any]) -> Checkpoint:
             for name, value in found.items()
             if isinstance(value, torch.nn.Parameter)
         },
+        config=_config(module, tensors),
+        files=_adapter_config(module),
         warnings=[f"left out {n}, which is not a tensor" for n in state if str(n) not in found],
     )
+
+
+def _config(module: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+    """The config of a transformers model, as `save_pretrained` would write it."""
+    config = getattr(module, "config", None)
+    if config is None or not hasattr(config, "to_json_string"):
+        return None
+    found = json.loads(config.to_json_string())
+    if "config" in vars(module):  # a wrapper only passes on the config of the model inside
+        found["architectures"] = [type(module).__name__]
+    return with_dtype_of(found, tensors.values())
+
+
+def _adapter_config(module: Any) -> dict[str, Source]:
+    """The config of a peft model's active adapter."""
+    configs = getattr(module, "peft_config", None)
+    if not isinstance(configs, Mapping) or not configs:
+        return {}
+    active = getattr(module, "active_adapter", None)
+    config = configs[active if isinstance(active, str) and active in configs else min(configs)]
+    text = json.dumps(
+        config.to_dict(), indent=2, default=lambda x: sorted(x) if isinstance(x, set) else str(x)
+    )
+    return {_ADAPTER_CONFIG: Memory(text.encode(), _ADAPTER_CONFIG)}
 
 
 def unfit(value: torch.Tensor) -> str | None:
@@ -119,7 +150,7 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     values = torch.empty(tensor.grid, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
     if tensor.size:
         flat = values.reshape(-1).view(torch.uint8).numpy()
-        array = flat.view(tensor.dtype.numpy).reshape(tensor.grid)
+        array: Array = flat.view(tensor.dtype.numpy).reshape(tensor.grid)
         for box in tensor.blocks():
             memory.copy_into(array[(*boxes.slices(box), ...)], tensor.read(box))
     return values

@@ -19,6 +19,7 @@ MAX_OBJECTS = 3_000_000  # a tensor takes about 11
 MAX_DEPTH = 200
 MAX_NUMBER_BYTES = 1024
 MAX_KEY_PARTS = 64
+MAX_KEY_LENGTH = 10_000
 MAX_NAME_LENGTH = 1024
 
 Hook = Callable[[Any], Any]
@@ -193,12 +194,14 @@ class _Machine:
 
 def _key(key: Any) -> Any:
     """The key, unless hashing it could be made slow."""
-    if type(key) is not str:
-        parts = [key]
-        for part in parts:
-            parts += part[: MAX_KEY_PARTS + 1] if type(part) is tuple else ()
-            if len(parts) > MAX_KEY_PARTS or (type(part) is int and abs(part) >= 2**64):
-                raise Invalid("has a dict whose key is too large or nested too deep")
+    if type(key) is str and len(key) <= MAX_KEY_LENGTH:
+        return key
+    parts = [key]
+    for part in parts:
+        parts += part[: MAX_KEY_PARTS + 1] if type(part) is tuple else ()
+        is_long = isinstance(part, (str, bytes)) and len(part) > MAX_KEY_LENGTH
+        if is_long or len(parts) > MAX_KEY_PARTS or (type(part) is int and abs(part) >= 2**64):
+            raise Invalid("has a dict whose key is too large or nested too deep")
     return key
 
 

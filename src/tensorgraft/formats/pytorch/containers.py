@@ -49,6 +49,7 @@ def load_zip(archive: Archive) -> Any:
             raise FormatError(
                 f"{location} is damaged: the storage {key!r} of {storage.nbytes:,} bytes {fault}"
             )
+    archive.expect(folder + STORAGES + key for key in hooks.storages)
     _check_places(archive.source, locate, hooks.storages)
     return tree
 

@@ -84,7 +84,7 @@ class Pruner:
             if call.pairs:  # a subclass of dict loses only its class
                 return self._pairs(call, call.pairs, self._begin(call, {}), path)
             return self._begin(call, _GONE)
-        # A part may refer back to the copy, which stays an empty dict until it is known to be whole.
+        # A part may refer back to the copy, which is an empty dict until it proves whole.
         copy: Call = self._begin(call, Call(ORDERED_DICT))
         arguments = tuple([self.copy(argument, path) for argument in call.arguments])
         state = self.copy(call.state, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,8 +19,9 @@ TOP = "."
 
 _NAME_ALLOWANCE = 100
 _USUAL_ROOTS = ("model", "model_state_dict", "state_dict", "domain_state")
-_OPTIMISER_KEY = re.compile("optim(?!al|um)", re.IGNORECASE)
-_RANDOM_KEY = re.compile("(?<![a-z])(rng|random)(?![a-z])", re.IGNORECASE)
+# A file may use one long key a million times, so only its start is searched.
+_OPTIMISER_KEY = re.compile(".{0,40}optim(i[sz]er|(?![a-z]))", re.IGNORECASE)
+_RANDOM_KEY = re.compile(".{0,40}(?<![a-z])(rng|random)(?![a-z])", re.IGNORECASE)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 Path = tuple[Any, ...]
@@ -60,7 +62,8 @@ def is_optimiser(key: Any, value: Any) -> bool:
     if "param_groups" in inner or "param_groups" in attributes(first):
         return True
     # DeepSpeed, Apex and fairseq wrap it in dicts of their own.
-    return bool(_OPTIMISER_KEY.search(label(key))) and any("state" in label(k) for k in inner)
+    first_keys = map(label, itertools.islice(inner, 16))
+    return bool(_OPTIMISER_KEY.match(label(key))) and any("state" in k for k in first_keys)
 
 
 def choose_root(tree: Any, root: str | None, location: str) -> tuple[Path, list[Path]]:
@@ -129,7 +132,7 @@ def _is_weight_set(value: Any) -> bool:
     return is_module(value) or (
         is_dict(value)
         and any(
-            type(item) is Saved and item.tensor.ndim and not _RANDOM_KEY.search(label(key))
+            type(item) is Saved and item.tensor.ndim and not _RANDOM_KEY.match(label(key))
             for key, item in members(value).items()
         )
     )
@@ -143,7 +146,7 @@ def _weight_sets(value: Any, path: Path, seen: set[int]) -> Iterator[Path]:
         for key, child in members(value).items():
             if type(child) in CONTAINERS and id(child) not in seen:
                 seen.add(id(child))
-                if not is_optimiser(key, child) and not _RANDOM_KEY.search(label(key)):
+                if not is_optimiser(key, child) and not _RANDOM_KEY.match(label(key)):
                     yield from _weight_sets(child, (*path, key), seen)
 
 
@@ -158,14 +161,17 @@ def weights_in(root: Any, location: str) -> dict[str, Slot]:
     while stack:
         prefix, value = stack.pop()
         inner = []
-        for holder, table in _tables(value):
-            for key, item in table.items():
+        unsaved = _unsaved_buffers(value)
+        budget -= len(unsaved) * _NAME_ALLOWANCE
+        skipped = {name for name in unsaved if isinstance(name, str)}
+        for holder in _holders(value):
+            for key, item in members(holder).items():
                 name = prefix + label(key)
                 if (budget := budget - len(name) - _NAME_ALLOWANCE) < 0:
                     raise FormatError(
                         f"{location} has too many names, or a module that contains itself"
                     )
-                if type(item) is Saved:
+                if type(item) is Saved and key not in skipped:
                     slots[name] = Slot(item, holder, key)
                 elif is_module(value) and is_module(item):
                     inner.append((f"{name}.", item))
@@ -173,20 +179,20 @@ def weights_in(root: Any, location: str) -> dict[str, Slot]:
     return slots
 
 
-def _tables(value: Any) -> list[tuple[Any, Mapping[Any, Any]]]:
-    """The containers in which a value keeps weights and submodules, each with its items."""
+def _holders(value: Any) -> list[Any]:
+    """The containers in which a value keeps its weights and submodules."""
     state = attributes(value)
     if not is_module(value):
-        return [(value, members(value))]
-    if "_modules" not in state:
-        return [(state, state)]
-    match state.get("_non_persistent_buffers_set"):
+        return [value]
+    return [state.get(table) for table in _MODULE_TABLES] if "_modules" in state else [state]
+
+
+def _unsaved_buffers(module: Any) -> list[Any]:
+    """The names that a module leaves out of its state dict."""
+    match attributes(module).get("_non_persistent_buffers_set"):
         case Call(arguments=(list(names),)):
-            skipped = {name for name in names if isinstance(name, str)}
-        case _:
-            skipped = set()
-    holders = [state.get(table) for table in _MODULE_TABLES]
-    return [(h, {k: v for k, v in members(h).items() if k not in skipped}) for h in holders]
+            return names
+    return []
 
 
 def unread(slots: Mapping[str, Slot]) -> list[str]:

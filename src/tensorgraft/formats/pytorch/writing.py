@@ -78,6 +78,7 @@ def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
         zip_writing.lay_out(records),
         partial(_read_back, tuple(map(label, root))),
         aliases={key: first[tensor] for key, tensor in tensors.items() if first[tensor] != key},
+        extras=tensors.keys() - leaves.keys(),
     )
     return Plan("pytorch", [file], warnings=warnings, losses=losses)
 

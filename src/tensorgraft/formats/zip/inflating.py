@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections import deque
+from typing import Any
 
 from zlib_ng import zlib_ng
 
@@ -12,7 +13,7 @@ from tensorgraft.errors import FormatError
 from tensorgraft.storage import Extent, Source
 
 _INPUT_BYTES = 128 * 1024
-_OUTPUT_BYTES = 512 * 1024
+_LEAST_OUTPUT, _MOST_OUTPUT = 32 * 1024, 512 * 1024
 
 # Deflate can only be read forwards, so each read leaves its place for a later one to go on from.
 # The places are shared by all records, which bounds their memory.
@@ -63,27 +64,35 @@ class Inflated(Source):
 
 class _Cursor:
     def __init__(self, record: Inflated) -> None:
-        self.record, self.stream = record, zlib_ng.decompressobj(-15)
+        self.record = record
+        self.stream: Any = zlib_ng.decompressobj(-15)  # its stubs lack `copy`
         self.position = self.consumed = self.crc = 0
+        self.ahead = memoryview(b"")
 
-    def next(self, limit: int) -> bytes:
+    def next(self, limit: int) -> memoryview:
         """Up to `limit` further bytes; possibly none."""
-        source, start, size = self.record.packed
+        ahead = self.ahead or self._inflate(min(max(limit, _LEAST_OUTPUT), _MOST_OUTPUT))
+        data, self.ahead = ahead[:limit], memoryview(ahead[limit:] or b"")
+        self.position += len(data)
+        return data
+
+    def _inflate(self, limit: int) -> memoryview:
+        (source, start, size), left = self.record.packed, self.record.size - self.position
         packed = self.stream.unconsumed_tail
         if not packed:
-            packed = source.read(start + self.consumed, min(_INPUT_BYTES, size - self.consumed))
-            self.consumed += len(packed)
+            wanted = min(_INPUT_BYTES, limit, size - self.consumed)
+            packed = source.read(start + self.consumed, wanted)
+            self.consumed += wanted
         try:
-            data = self.stream.decompress(packed, min(limit, _OUTPUT_BYTES))
-        except zlib_ng.error:
+            data = self.stream.decompress(packed, min(limit, left)) if left else b""
+        except zlib_ng.error:  # type: ignore[misc]
             raise self._damaged("it cannot be decompressed") from None
-        if not data and (not packed or self.stream.eof):
+        if not data and (not packed or not left or self.stream.eof):
             raise self._damaged(f"it ends after {self.position:,} of {self.record.size:,} bytes")
-        self.position += len(data)
         self.crc = zlib_ng.crc32(data, self.crc)
-        if self.position == self.record.size and self.crc != self.record.crc:
+        if len(data) == left and self.crc != self.record.crc:
             raise self._damaged("it fails its CRC")
-        return data
+        return memoryview(data)
 
     def _damaged(self, reason: str) -> FormatError:
         return FormatError(f"{self.record.location} is damaged: {reason}")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tensorgraft import storage
 from tensorgraft.errors import FormatError
 from tensorgraft.formats.zip import headers as h
 from tensorgraft.storage import Extent, Source
@@ -74,6 +75,12 @@ class Archive:
                 extent = Extent(Inflated(extent, record.size, record.crc, where), 0, record.size)
             self._found[name] = extent
         return self._found[name]
+
+    def expect(self, names: Iterable[str], length: int = 0) -> None:
+        """Say whose local headers, and `length` bytes after them, are about to be read."""
+        headers = (self.records[name].header for name in names)
+        size = h.LOCAL.size + length
+        storage.expect(Extent(self.source, self._start + header, size) for header in headers)
 
     def read(self, name: str, limit: int) -> bytes:
         """All of a small record."""

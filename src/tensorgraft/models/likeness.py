@@ -1,0 +1,123 @@
+"""Making trained weights into a model like the one that they were trained from."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorgraft.checkpoint import Checkpoint, Entry
+from tensorgraft.errors import EditError, refuse
+from tensorgraft.families.precision import main_dtype, with_dtype
+from tensorgraft.ops.cleaning import clean_name
+from tensorgraft.tensor import Tensor, casting, streaming
+from tensorgraft.text import some
+
+# Tensors that one version of transformers saves, and another neither saves nor needs.
+_OPTIONAL = re.compile(
+    r"\.(position_ids|inv_freq|attn\.bias|(attn|attention)\.masked_bias"
+    r"|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+# Old BERT files spell these as TensorFlow did, and the loader takes either.
+_SYNONYMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def make_like(checkpoint: Checkpoint, template: Checkpoint) -> Checkpoint:
+    """The checkpoint with the template's config and side files, if it has its names and shapes.
+
+    A prefix that a training wrapper puts before every name, such as `model.`, is removed.
+    """
+    if template.config is None:
+        raise EditError(
+            f"--like needs a model folder, and {template.input.name} has no config.json"
+        )
+    checkpoint.open_shards()
+    template.open_shards()
+    wanted = {_canonical(name): entry for name, entry in template.entries.items()}
+    prefix = _prefix(checkpoint, wanted)
+    entries = {
+        n.removeprefix(prefix): e for n, e in checkpoint.entries.items() if n.startswith(prefix)
+    }
+    outside = [name for name in checkpoint if not name.startswith(prefix)]
+    # A state dict has every name of a tied parameter; a folder needs only one.
+    expected = {entry.tensor for name, entry in entries.items() if _canonical(name) in wanted}
+    entries = {
+        n: e for n, e in entries.items() if _canonical(n) in wanted or e.tensor not in expected
+    }
+    problems = [f"{n!r} lacks the prefix {prefix!r} of the others" for n in outside]
+    problems += _mismatches(entries, wanted, {tie.name for tie in template.config_ties})
+    hint = "; try --clean-names" if any(clean_name(name) != name for name in checkpoint) else ""
+    refuse(f"{checkpoint.input.name} is not like {template.input.name}{hint}:", problems)
+
+    step = {"op": "like", "strip": prefix.removesuffix(".") or None}
+    config = with_dtype_of(template.config, (entry.tensor for entry in entries.values()))
+    tied = dict(entries)
+    for tie in template.config_ties:
+        if tie.embedding in entries:
+            tied[tie.name] = entries[tie.embedding]._replace(implied=True)
+    result = replace(checkpoint, config=None).edit(
+        step,
+        tied,
+        using=[template],
+        input=replace(checkpoint.input, stem=template.input.stem),
+        config=config,
+        files=template.files,
+        details={"stripped": prefix} if prefix else None,
+    )
+    # A head that was trained apart from the embedding is put back as an edit, which unties it.
+    apart = {n: e for n, e in entries.items() if not _same_bytes(e.tensor, tied[n].tensor)}
+    if apart:
+        result = result.edit(step, {**tied, **apart})
+    return result.recorded_as(checkpoint, step)
+
+
+def with_dtype_of(config: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[str, Any]:
+    """The config with the dtype in which most of the values are, since loading casts to it."""
+    dtype = main_dtype((t.dtype, t.size) for t in tensors if t.dtype in casting.TARGETS)
+    if dtype is None or "quantization_config" in config:
+        return dict(config)
+    return with_dtype(config, dtype)
+
+
+def _canonical(name: str) -> str:
+    for old, new in _SYNONYMS.items():
+        if name.endswith(old):
+            return name.removesuffix(old) + new
+    return name
+
+
+def _prefix(checkpoint: Checkpoint, wanted: Collection[str]) -> str:
+    """The prefix, possibly empty, under which most of the wanted names are found."""
+    found = Counter({"": 0})
+    for name in map(_canonical, checkpoint):
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        found.update(name[:start] for start in starts if name[start:] in wanted)
+    most = max(found.values())
+    best = [prefix for prefix, count in found.items() if count == most]
+    if len(best) > 1 and "" not in best:
+        raise EditError(
+            f"{checkpoint.input.name} holds such a model under each of {some(map(repr, best))}"
+            f"\n  take one first, with `extract SRC '{best[0][:-1]}'`"
+        )
+    return best[0]
+
+
+def _mismatches(
+    entries: Mapping[str, Entry], wanted: Mapping[str, Entry], tied: Collection[str]
+) -> Iterator[str]:
+    given = {_canonical(name): entry.tensor for name, entry in entries.items()}
+    for name, tensor in given.items():
+        if name in wanted and tensor.shape != (shape := wanted[name].tensor.shape):
+            yield f"{name!r} is {list(tensor.shape)}; expected {list(shape)}"
+    for names, others, fault in ((wanted, given, "missing"), (given, wanted, "unexpected")):
+        odd = [n for n in names if n not in others and n not in tied and not _OPTIONAL.search(n)]
+        if odd:
+            yield f"{len(odd):,} {fault}: {some(odd)}"
+
+
+def _same_bytes(a: Tensor, b: Tensor) -> bool:
+    if a is b or a.dtype != b.dtype:
+        return a is b
+    return streaming.digest(streaming.chunks(a)) == streaming.digest(streaming.chunks(b))
