@@ -8,10 +8,12 @@ from typing import Any
 from tensorgraft.errors import FormatError
 
 MAX_DEPTH = 100
+MAX_ITEMS = 8_000_000  # keys and values; each takes up to 100 bytes of memory once it is parsed
 
 
 def parse_object(data: bytes | str, label: str) -> dict[str, Any]:
     """The JSON object in `data`; `label` names it in errors."""
+    refuse_excess(data, label)
     try:
         value = json.loads(data)
     except ValueError as error:
@@ -28,6 +30,14 @@ def parse_object(data: bytes | str, label: str) -> dict[str, Any]:
         if not level:
             return value
     raise _too_deep(label)
+
+
+def refuse_excess(data: bytes | str, label: str) -> None:
+    """Refuse JSON that would take too much memory to parse, judging by its punctuation."""
+    if len(data) > MAX_ITEMS:
+        text = data if isinstance(data, bytes) else data.encode(errors="replace")
+        if sum(map(text.count, b",:[{")) > MAX_ITEMS:
+            raise FormatError(f"{label} holds more than {MAX_ITEMS:,} keys and values, the limit")
 
 
 def _too_deep(label: str) -> FormatError:

@@ -14,12 +14,14 @@ from tensorgraft.dtypes import DType
 from tensorgraft.errors import FormatError, OutputError, refuse
 from tensorgraft.formats import naming
 from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
+from tensorgraft.jsontext import refuse_excess
 from tensorgraft.plan import OutputFile, Plan, end_to_end
 from tensorgraft.storage import Extent, Source
 from tensorgraft.tensor import Stored, Tensor
 from tensorgraft.text import some
 
 MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 500_000  # in one file
 MAX_AXES = 32
 METADATA = "__metadata__"
 _PAGE = 4096
@@ -53,8 +55,12 @@ def _parse(source: Source) -> tuple[dict[str, Stored], dict[str, str]]:
             f"{source.location} claims a header of {length:,} bytes; "
             f"the limit is {MAX_HEADER_BYTES:,}"
         )
+    text = source.read(8, length)
+    if length > MAX_TENSORS and text.count(b'"data_offsets"') > MAX_TENSORS:
+        raise FormatError(f"{source.location} holds more than {MAX_TENSORS:,} tensors, the limit")
+    refuse_excess(text, f"the header of {source.location}")
     try:
-        header = json.loads(source.read(8, length).decode())
+        header = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"the header of {source.location} is not valid JSON: {error}") from None
     if not isinstance(header, dict):
@@ -164,7 +170,7 @@ def lay_out_file(
     text += b" " * (-len(text) % 8)
     if offset >= _WORTH_CLONING:
         text += b" " * ((_best_data_start(t for _, t in ordered) - 8 - len(text)) % _PAGE)
-    if len(text) > MAX_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES or len(tensors) > MAX_TENSORS:
         raise OutputError(
             f"the header of {name} would be too large; write a folder with --shard-size"
         )
