@@ -258,6 +258,7 @@ class TestDecomposeAndMerge:
         [
             ({}, ["a", "--rank=0"], "rank must be a whole number"),
             ({}, ["a", "--rank=1", "--nodes=0"], "nodes must be"),
+            ({}, ["a", "--rank=1", "--nodes=99999999"], "at most 10,000"),
             ({"n.weight": torch.ones(3)}, ["a", "n", "--rank=1"], "only n.weight [3]"),
             ({"a.weight": torch.ones(3, 3).int()}, ["a", "--rank=1"], "is I32"),
             ({"a.weight": torch.ones(3, 3) / 0}, ["a", "--rank=1"], "'a.weight' holds NaN"),

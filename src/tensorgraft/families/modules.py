@@ -19,10 +19,38 @@ BODIES = {
     "bart": "model",
 }
 
-# From the names on disk to those in memory, by model type; "" is for all.
-LOADED_NAMES = {
-    "": ((r"\bLayerNorm\.gamma$", "LayerNorm.weight"), (r"\bLayerNorm\.beta$", "LayerNorm.bias")),
+_LEGACY = ((r"\bLayerNorm\.gamma$", "LayerNorm.weight"), (r"\bLayerNorm\.beta$", "LayerNorm.bias"))
+_VIT = (
+    (r"\bencoder\.layer\.", "layers."),
+    (r"\battention\.attention\.(?:(q)uery|(k)ey|(v)alue)\.", r"attention.\1\2\3_proj."),
+    (r"\battention\.output\.dense\.", "attention.o_proj."),
+    (r"\bintermediate\.dense\.", "mlp.fc1."),
+    (r"\boutput\.dense\.", "mlp.fc2."),
+)
+_LLAVA = (
+    (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^vision_tower\.vision_model\.", "vision_tower."),
+    (r"^(vision_tower|vision_model|multi_modal_projector)\.", r"model.\1."),
+)
+_QWEN_VL = (
+    (r"^model\.(?!language_model\.|visual\.)", "model.language_model."),
+    (r"^visual\.", "model.visual."),
+)
+
+# How transformers 5 renames tensors as it loads them, by model type; "" is for all.
+LOADED_NAMES: dict[str, tuple[tuple[str, str], ...]] = {
+    "": _LEGACY,
+    "gpt_neox": ((r"^embed_out\.", "lm_head."),),
+    **dict.fromkeys(("mixtral", "minimax"), ((r"\.block_sparse_moe\.", ".mlp."),)),
+    **dict.fromkeys(("vit", "deit", "ijepa", "vit_mae", "vit_msn", "vivit"), _VIT),
+    **dict.fromkeys(("llava", "llava_next", "llava_onevision", "vipllava", "mllama"), _LLAVA),
+    **dict.fromkeys(("gemma3", "paligemma", "mistral3", "internvl", "aya_vision"), _LLAVA),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN_VL),
 }
+
+# A matrix of one expert. transformers fuses these, so PEFT takes a mixture's all or none.
+EXPERT = re.compile(r"(.+\.experts)\.[0-9]+\.(w[123]|(?:gate|up|down)_proj)\.weight")
 
 # PEFT's task for an architecture. The other tasks add modules of their own to `modules_to_save`.
 TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}

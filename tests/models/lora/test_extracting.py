@@ -54,7 +54,7 @@ def test_peft_and_our_merge_both_give_the_tuned_model(tied, extract, tmp_path):
     base = tiny_llama(tie_word_embeddings=tied, attention_bias=True)
     tuned = tuned_copy(base)
     report = extract(base, tuned)
-    assert (report["warnings"], report["left_out"]) == ([], [])
+    assert ["tied weights" in warning for warning in report["warnings"]] == [True] * tied
     assert min(row["energy"] for row in report["modules"]) > 0.999999
     assert_reproduces(base, tuned, tmp_path / "adapter")
     merged = tg.merge_lora(tg.open(tmp_path / "base"), tg.open(tmp_path / "adapter"))
@@ -69,7 +69,7 @@ def test_unchanged_modules_stay_out_and_the_energy_is_the_spectrums(extract, tmp
     delta = (tuned.get_submodule(name).weight - base.get_submodule(name).weight).detach()
     energies = torch.linalg.svdvals(delta.double()) ** 2
     kept = pytest.approx(float(energies[:4].sum() / energies.sum()))
-    assert report["modules"] == [{"name": name, "rank": 4, "energy": kept}]
+    assert report["modules"] == [{"name": name, "energy": kept}]
     assert sorted(stored_tensors(tmp_path / "adapter")) == [
         f"base_model.model.{name}.lora_{factor}.weight" for factor in "AB"
     ]
@@ -85,7 +85,7 @@ def test_a_model_saved_in_another_dtype_has_not_changed(extract):
 
 def test_a_rank_above_a_matrixs_own_is_its_full_rank(extract, tmp_path):
     base, tuned = (tiny_llama(seed, num_hidden_layers=2) for seed in (0, 1))
-    assert {row["rank"] for row in extract(base, tuned, rank=1000)["modules"]} == {16, 32}
+    assert extract(base, tuned, rank=1000)["rank"] == 32
     assert_reproduces(base, tuned, tmp_path / "adapter")
 
 
@@ -127,6 +127,42 @@ def test_t5_with_its_shared_embedding(extract, tmp_path):
     assert_reproduces(
         base, tuned, tmp_path / "adapter", lambda m: m(tokens, decoder_input_ids=tokens).logits
     )
+
+
+SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 24}
+TEXT = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 50}
+VISION = SIZES | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+WORDS = {"input_ids": torch.tensor([[49] * 4 + [1, 2, 3]])}
+PIXELS = {"pixel_values": torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)}
+LLAVA = {
+    "text_config": {"model_type": "llama", **TEXT},
+    "vision_config": {"model_type": "clip_vision_model", **VISION},
+    "image_token_index": 49,
+}
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 12}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "inputs"),
+    [
+        ("GPTNeoXForCausalLM", TEXT, WORDS),
+        ("BertForMaskedLM", TEXT, WORDS),
+        ("MixtralForCausalLM", TEXT | EXPERTS, WORDS),
+        ("Qwen3MoeForCausalLM", TEXT | EXPERTS | {"moe_intermediate_size": 8}, WORDS),
+        ("ViTForImageClassification", VISION, PIXELS),
+        ("LlavaForConditionalGeneration", LLAVA, WORDS | PIXELS),
+    ],
+)
+def test_families_whose_names_change_on_loading(architecture, settings, inputs, extract, tmp_path):
+    def wanted(name):
+        # Of the experts only one projection of one layer changes, which PEFT cannot take alone.
+        return "1.mlp.experts.down" in name or name.endswith((".weight", ".bias"))
+
+    kind = getattr(transformers, architecture)
+    base = perturbed(kind(kind.config_class(**copy.deepcopy(settings))))
+    tuned = tuned_copy(base, wanted)
+    assert extract(base, tuned, rank=16)["left_out"] == []
+    assert_reproduces(base, tuned, tmp_path / "adapter", lambda model: model(**inputs).logits)
 
 
 def test_what_no_adapter_can_hold_is_reported(extract):

@@ -34,8 +34,10 @@ def command(
 
 def _render(report: Report) -> None:
     found = report.details
-    rows = [(row["name"], str(row["rank"]), f"{row['energy']:.1%}") for row in found["modules"]]
-    screen.table([list(map(screen.dim, ("module", "rank", "energy kept"))), *rows], "<>>")
+    rows = [(row["name"], f"{row['energy']:.1%}") for row in found["modules"]]
+    screen.table(
+        [list(map(screen.dim, ("module", f"energy kept at rank {found['rank']}"))), *rows], "<>"
+    )
     if whole := found["stored_whole"]:
         screen.say(f"stored {counted(len(whole), 'tensor')} whole: {some(whole, 2)}")
     if found["unchanged"]:

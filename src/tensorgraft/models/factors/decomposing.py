@@ -8,7 +8,7 @@ from typing import Any
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.deferred import Array
 from tensorgraft.dtypes import DType
-from tensorgraft.errors import PatternError, refuse
+from tensorgraft.errors import EditError, PatternError, refuse
 from tensorgraft.models.factors.pairs import (
     ORDER_KEY,
     Pair,
@@ -24,6 +24,8 @@ from tensorgraft.tensor.maths import Mapped, Product
 from tensorgraft.tensor.spilling import Spill
 from tensorgraft.tensor.svd import Approximation, approximate, check_counts
 from tensorgraft.text import counted, some
+
+MAX_NODES = 10_000
 
 
 def decompose_factors(
@@ -45,6 +47,8 @@ def decompose_factors(
     """
     given = {"patterns": listed(*patterns), "where": listed(where), "exclude": listed(exclude)}
     check_counts(rank=rank, nodes=nodes)
+    if nodes > MAX_NODES:
+        raise EditError(f"nodes may be at most {MAX_NODES:,}, not {nodes:,}")
     names = _matrices(checkpoint, **given)
     tensors = {checkpoint[name]: name for name in reversed(names)}
     advance = work.meter("decomposing", sum(tensor.nbytes for tensor in tensors))

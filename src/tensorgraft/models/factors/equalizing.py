@@ -14,9 +14,9 @@ from tensorgraft.errors import EditError, Findings, refuse
 from tensorgraft.models.factors import measuring
 from tensorgraft.models.factors.measuring import Scanned
 from tensorgraft.models.factors.pairs import Pair, required_pairs
-from tensorgraft.tensor import Literal, Tensor, memory, scanning, streaming, work
+from tensorgraft.tensor import Literal, Tensor, memory, streaming, work
 from tensorgraft.tensor.casting import convert, widen
-from tensorgraft.tensor.maths import Mapped
+from tensorgraft.tensor.maths import Mapped, single_threaded_blas
 
 Layers = Mapping[str, Sequence[Pair]]
 
@@ -107,7 +107,7 @@ def _balance_all(
         finally:
             advance(sizes[layer])
 
-    with scanning.arithmetic():
+    with single_threaded_blas(), np.errstate(all="ignore"):
         return work.each(balance, layers)
 
 

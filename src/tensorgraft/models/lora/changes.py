@@ -38,6 +38,7 @@ class Change(NamedTuple):
 
 class Sorted(NamedTuple):
     pairs: Sequence[Change]
+    idle: Sequence[Change]  # experts that need a pair of zeros, since others beside them changed
     biases: Sequence[Change]
     whole: Sequence[Change]  # every tensor of the modules to save
     left_out: Sequence[Change]
@@ -100,7 +101,8 @@ def sort_changes(
     base: Checkpoint, tuned: Checkpoint, changes: Sequence[Change], lora_only: bool
 ) -> Sorted:
     """Give each change a pair if it can have one, else store it whole if PEFT can load that."""
-    members = _leaf_modules(_matched(base, tuned))
+    everything = _matched(base, tuned)
+    members = _leaf_modules(everything)
     is_conv1d = any(
         name.endswith(f"{CONV1D_MODULES[0]}.weight") and tensor.shape[:1] < tensor.shape[1:]
         for name, tensor in tuned.items()
@@ -132,13 +134,16 @@ def sort_changes(
     pairs = [change for change in rest if change.kind not in ("", "bias")]
     biases = [change for change in rest if change.kind == "bias" and not lora_only]
     placed = {*pairs, *biases}
-    tied = [c for c in pairs for tie in tuned.config_ties if tie.name == c.new]
+    # PEFT's flag covers a head and its embedding, but not other names for the embedding.
+    ties = [[tie.name for tie in side.config_ties] for side in (base, tuned)]
+    keeps_tie = any(ties == [[change.old], [change.new]] for change in pairs)
     return Sorted(
         pairs,
+        _idle_experts(everything, pairs),
         biases,
         whole,
         [change for change in rest if change not in placed],
-        len(tied) == 1 and not any(tie.alias for tie in tuned.config_ties) and _tied(base, tied[0]),
+        keeps_tie,
         [
             f"{c.new!r} is {tensor.dtype}; use `convert --dequantize` first"
             for c in changes
@@ -148,8 +153,11 @@ def sort_changes(
     )
 
 
-def _tied(base: Checkpoint, change: Change) -> bool:
-    return any(tie.name == change.old for tie in base.config_ties)
+def _idle_experts(everything: Sequence[Change], pairs: Sequence[Change]) -> list[Change]:
+    mixture = {c.name: m[1] for c in everything if (m := modules.EXPERT.fullmatch(c.name))}
+    paired = {change.name for change in pairs}
+    touched = {mixture[name] for name in paired if name in mixture}
+    return [c for c in everything if mixture.get(c.name) in touched and c.name not in paired]
 
 
 def _leaf_modules(everything: Sequence[Change]) -> Mapping[str, list[Change]]:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tensorgraft.checkpoint import Checkpoint, Entry
-from tensorgraft.deferred import Array
+from tensorgraft.deferred import Array, np
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, refuse
-from tensorgraft.families.modules import TASKS
+from tensorgraft.families.modules import EXPERT, TASKS
 from tensorgraft.jsontext import pretty
 from tensorgraft.models.lora import settings
 from tensorgraft.models.lora.changes import Change, Sorted, find_changes, sort_changes
 from tensorgraft.ops.selection import Patterns, listed
 from tensorgraft.storage import Memory
-from tensorgraft.tensor import Tensor, views, work
+from tensorgraft.tensor import Literal, Tensor, views, work
 from tensorgraft.tensor.casting import widen
 from tensorgraft.tensor.maths import Mapped
 from tensorgraft.tensor.spilling import Spill
@@ -58,23 +58,26 @@ def extract_lora(
         raise EditError(f"{title} {reason}")
     refuse(title, plan.problems)
 
+    rank = min(rank, max(min(tuned[change.new].shape) for change in plan.pairs))
     found = _approximations(checkpoint, tuned, plan.pairs, rank)
     entries: dict[str, Entry] = {}
-    rows: list[dict[str, Any]] = []
-    for change in plan.pairs:
-        result = found[change.tensors(checkpoint, tuned)]
-        new = tuned.entries[change.new].holding(tuned[change.new], checkpoint.entries[change.old])
-        for suffix, factor in _factors(change, *result.pairs[0]).items():
+    rows = []
+    for change in (*plan.pairs, *plan.idle):
+        new = tuned.entries[change.new]
+        parts: Sequence[tuple[Tensor, Tensor]] = ()
+        if change.kind:
+            parts, error = found[change.tensors(checkpoint, tuned)]
+            new = new.holding(new.tensor, checkpoint.entries[change.old])
+            rows.append({"name": change.module, "energy": 1 - error**2})
+        for suffix, factor in _factors(change, *_padded(parts, new.tensor, rank)).items():
             entries[f"{_PREFIX}{change.module}.{suffix}"] = Entry(factor, new.origin, True)
-        own = result.pairs[0][0].shape[1]
-        rows.append({"name": change.module, "rank": own, "energy": 1 - result.error**2})
     targets = {change.module for change in plan.pairs}
     for change in (*plan.biases, *plan.whole):
         inner = ".base_layer" if change.module in targets else ""
         name = f"{_PREFIX}{change.module}{inner}.{change.parameter}"
         entries[name] = Entry(tuned[change.new], tuned.entries[change.new].origin).copied()
 
-    config = _config(checkpoint, tuned, plan, {row["name"]: row["rank"] for row in rows})
+    config = _config(checkpoint, tuned, plan, rank)
     return checkpoint.edit(
         {"op": "extract_lora", **given, "rank": rank, "lora_only": lora_only},
         entries,
@@ -88,6 +91,7 @@ def extract_lora(
         envelope=None,
         warnings=_warnings(checkpoint, tuned, plan, removed),
         details={
+            "rank": rank,
             "modules": rows,
             "stored_whole": [change.name for change in (*plan.biases, *plan.whole)],
             "left_out": [change.name for change in plan.left_out],
@@ -117,22 +121,36 @@ def _difference(old: Array, new: Array) -> Array:
     return widen(widen(new, precision) - widen(old, precision), DType.F32)
 
 
+def _padded(
+    parts: Sequence[tuple[Tensor, Tensor]], matrix: Tensor, rank: int
+) -> tuple[Tensor, Tensor]:
+    """Factors filled up with zeros, since many loaders know only one rank for all modules."""
+    spare = rank - sum(left.shape[1] for left, _ in parts)
+    shapes = (matrix.shape[0], spare), (spare, matrix.shape[1])
+    zeros = [Literal(np.broadcast_to(np.float32(0), shape)) for shape in shapes]
+    lefts, rights = zip(*parts, zeros, strict=True)
+    return views.concat(lefts, 1), views.concat(rights, 0)
+
+
 def _factors(change: Change, left: Tensor, right: Tensor) -> dict[str, Tensor]:
     """A and B under PEFT's names, given the factors of the weight as it is stored."""
-    if change.kind == "linear":
-        return {"lora_A.weight": right, "lora_B.weight": left}
-    a, b = views.transpose(left), views.transpose(right)
     if change.kind == "lookup":
-        return {"lora_embedding_A": a, "lora_embedding_B": b}
-    return {"lora_A.weight": a, "lora_B.weight": b}
+        return {
+            "lora_embedding_A": views.transpose(left),
+            "lora_embedding_B": views.transpose(right),
+        }
+    if change.kind == "conv1d":
+        return {"lora_A.weight": views.transpose(left), "lora_B.weight": views.transpose(right)}
+    return {"lora_A.weight": right, "lora_B.weight": left}
 
 
-def _config(
-    base: Checkpoint, tuned: Checkpoint, plan: Sorted, ranks: Mapping[str, int]
-) -> dict[str, Any]:
+def _config(base: Checkpoint, tuned: Checkpoint, plan: Sorted, rank: int) -> dict[str, Any]:
     """Alpha is the rank, so that every scale is 1."""
-    rank = max(ranks.values())
-    smaller = {module: own for module, own in ranks.items() if own != rank}
+    # PEFT finds the experts that transformers has fused only by their short names.
+    targets = [
+        expert[2] if (expert := EXPERT.fullmatch(change.name)) else change.module
+        for change in (*plan.pairs, *plan.idle)
+    ]
     architectures = str((tuned.config or {}).get("architectures"))
     on_hub = _HUB.fullmatch(base.input.location)
     return {
@@ -141,9 +159,7 @@ def _config(
         "base_model_name_or_path": on_hub[1] if on_hub else base.input.name,
         "r": rank,
         "lora_alpha": rank,
-        "rank_pattern": smaller,
-        "alpha_pattern": smaller,
-        "target_modules": list(ranks),
+        "target_modules": list(dict.fromkeys(targets)),
         "modules_to_save": list(dict.fromkeys(change.module for change in plan.whole)) or None,
         "bias": "all" if plan.biases else "none",
         "fan_in_fan_out": any(change.kind == "conv1d" for change in plan.pairs),
@@ -160,8 +176,15 @@ def _warnings(
         "only in the base, and an adapter removes nothing": removed,
         "of another shape; resize the base before loading the adapter": resized,
     }
-    return [
+    warnings = [
         f"{counted(len(names), 'tensor is', 'tensors are')} {fate}: {some(names, 3)}"
         for fate, names in lists.items()
         if names
     ]
+    adapted = [base[change.old] for change in plan.pairs]
+    if len(set(adapted)) < len(adapted):
+        warnings.append(
+            "the adapter changes tied weights, which PEFT runs rightly but merges wrongly; "
+            "merge it with `lora merge`"
+        )
+    return warnings
