@@ -50,7 +50,9 @@ def test_a_limit_says_which_layers_are_meant():
 
 
 def test_shapes_are_for_whole_names():
-    found = problems(of_shapes({"proj.weight": (2,)}), shapes={"proj": [2]}, complete=True)
+    found = problems(
+        of_shapes({"proj.weight": (2,)}), shapes={"proj": [2]}, complete=True, dtype="f16"
+    )
     assert found == ["'proj' is missing", "'proj.weight' is unexpected"]
 
 

@@ -101,6 +101,12 @@ def test_a_gap_in_the_numbering_is_named(join, gone, absent):
     assert [name for name in experts() if f"{name!r}" in str(error.value)] == absent
 
 
+def test_numbers_that_a_star_takes_have_no_gaps_either():
+    assert tg.stack(experts(), "l.*.e.*.w", to="l.*")["l.0"].numpy()[10, 0, 0] == 10
+    with pytest.raises(tg.EditError, match="'l.1' lacks 'l.1.e.1.w'"):
+        tg.stack(experts([0, 2]), "l.*.e.*.w", to="l.*")
+
+
 def test_a_huge_number_is_a_gap_and_not_a_hang():
     with pytest.raises(tg.EditError, match="gap"):
         tg.stack(experts([0, 10**15]), "l.{i}.e.{e}", to="l.{i}.e")

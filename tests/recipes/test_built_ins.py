@@ -250,6 +250,7 @@ def test_each_layout_is_recognised_and_fits_nothing_else(layout):
     assert recognise(model) == {"layouts": [layout], "recipes": recipes}
     assert [name for name in EXAMPLES if tg.check(model, layout=name).ok] == [layout]
     assert recognise(tg.from_arrays({**model, "stray": np.ones(1)})) == {}
+    assert recognise(tg.drop(model, "re:norm|ln1")) == {}
 
 
 def test_a_recipe_that_the_config_rules_out_is_not_suggested():
@@ -287,5 +288,5 @@ def test_kizzasi_wants_f32():
 def test_the_list_has_every_built_in(cli):
     listed = cli("run", "--list", "--json").json
     assert list(listed["recipes"]) == ["llama-to-phi3", "mamba-hf-to-kizzasi", "phi3-to-llama"]
-    assert list(listed["layouts"]) == list(catalogue.MARKS)
+    assert list(listed["layouts"]) == list(EXAMPLES)
     assert max(map(len, cli("run", "--list").out.splitlines())) <= 80

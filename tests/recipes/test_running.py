@@ -104,7 +104,7 @@ def test_every_tensor_of_every_input_is_accounted_for(tmp_path, one_file):
 
 
 def test_the_result_of_one_recipe_is_accounted_for_by_the_next():
-    back = tg.run("phi3-to-llama", model=tg.run("llama-to-phi3", model=toy_model()))
+    back = tg.run("phi3-to-llama", tg.run("llama-to-phi3", toy_model()))
     assert tg.hash(back) == tg.hash(toy_model())
     assert [len(back.details[fate]) for fate in ("kept", "changed", "dropped")] == [18, 8, 0]
 
@@ -113,7 +113,7 @@ def test_the_result_of_one_recipe_is_accounted_for_by_the_next():
     "data",
     [
         FUSE.replace("\n", "\r\n").encode("utf-8-sig"),
-        FUSE.encode("utf-16"),
+        FUSE.replace("\n", "\r").encode("utf-16"),
         FUSE.replace("pattern =", "patterns =").encode(),
     ],
 )
@@ -216,6 +216,7 @@ def test_dropping_one_name_of_a_tie_loses_nothing():
         ("version = 1", "", ["key 'version' is missing"]),
         ("[[step]]", "[[steps]]", ["unknown key 'steps' did you mean 'step'"]),
         ("[[step]]", "[step]", ["not valid TOML", "line 13"]),
+        ("axis = 0", "axis =\xa00", ["line 11", r"'axis =\xa00'"]),
         ("model =", "root =", ["'root' cannot be the name of an input"]),
         ('"models/llama"', '""', ["give the input 'model'"]),
         ("op = ", "po = ", ["step 1: key 'op' is missing", "step 2: key 'op' is missing"]),

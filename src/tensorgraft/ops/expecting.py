@@ -9,7 +9,8 @@ from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, refuse
 from tensorgraft.ops.selection import Patterns, listed
-from tensorgraft.ops.sizes import SYMBOLS, Size, setting
+from tensorgraft.ops.settings import config_conflicts
+from tensorgraft.ops.sizes import SYMBOLS, Size
 from tensorgraft.ops.slots import combinations, slots_of, spelled
 from tensorgraft.ops.symbols import Symbols
 from tensorgraft.pattern import Match, Pattern
@@ -100,12 +101,17 @@ def fit(
     ]
     symbols = Symbols(checkpoint, lengths + [(size, n) for _, size, n in counts], sizes or {})
 
-    conflicts = [*config_conflicts(checkpoint, config or {}), *symbols.conflicts(bool(missing))]
+    conflicts = [
+        *config_conflicts(checkpoint.config, config or {}),
+        *symbols.conflicts(bool(missing)),
+    ]
     for capture, size, number in counts:
         if not symbols.allows(size, number):
             values = counted(number, "value")
             conflicts.append(f"{{{capture}}} has {values}; expected {symbols.explain(size)}")
-    misshapen = dict(_wrong_dtypes(checkpoint, named, dtype))
+    misshapen = dict(
+        _wrong_dtypes(checkpoint, named if required or optional else checkpoint, dtype)
+    )
     for name, shape in wanted:
         found = checkpoint[name].shape
         if len(shape) != len(found) or not all(map(symbols.allows, shape, found)):
@@ -138,7 +144,7 @@ def _captured(found: Sequence[_Matches]) -> dict[str, set[str]]:
 
 
 def _missing(found: _Matches, seen: Mapping[str, set[str]]) -> Iterator[str]:
-    slots = slots_of(found.pattern)
+    slots = [slot for slot in slots_of(found.pattern) if slot.group not in found.pattern.stars]
     present = {tuple(slot.value(match) for slot in slots) for match in found.matches}
     values = [
         slot.values(seen.get(slot.group) or {key[i] for key in present}) or ["*"]
@@ -156,22 +162,10 @@ def _count(capture: str, seen: Mapping[str, set[str]]) -> int:
 
 
 def _wrong_dtypes(
-    checkpoint: Checkpoint, names: Sequence[str], dtype: object
+    checkpoint: Checkpoint, names: Collection[str], dtype: object
 ) -> Iterator[tuple[str, str]]:
     if dtype is not None:
         allowed = [DType.parse(d) for d in (dtype if isinstance(dtype, list) else [dtype])]
-        for name in names or checkpoint:
+        for name in names:
             if (found := checkpoint[name].dtype) not in allowed:
                 yield name, f"{name!r} is {found}; expected {' or '.join(allowed)}"
-
-
-def config_conflicts(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[str]:
-    """A line for each field that is set to none of the values allowed for it."""
-    lines = []
-    for key, given in config.items():
-        value = setting(checkpoint.config, key)
-        allowed = given if isinstance(given, list) else [given]
-        if value not in (None, given, *allowed):
-            wanted = " or ".join(map(repr, allowed)) or "it to be unset"
-            lines.append(f"the config's {key} is {value!r}; expected {wanted}")
-    return lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tensorgraft import arithmetic
 from tensorgraft.checkpoint import Checkpoint, Entry
@@ -110,21 +111,29 @@ def divided(
     return in_place_of(checkpoint, made, chosen, doing)
 
 
+class _Uses(NamedTuple):
+    """What a template takes from a match."""
+
+    captures: set[str]
+    choices: int
+    stars: int
+
+
+def _uses(template: Template) -> _Uses:
+    parts = list(tokens(template.text))
+    braces = [content for kind, content in parts if kind == "braces"]
+    sums = [content for content in braces if "," not in content and ".." not in content]
+    captures = {name for text in sums for name in arithmetic.names_in(text)}
+    return _Uses(captures, len(braces) - len(sums), sum(kind == "star" for kind, _ in parts))
+
+
 def _part_names(template: Template, match: Match, count: int) -> list[str]:
-    free = _used(template)[0] - match.captures.keys()
-    if len(free) != 1:
+    uses = _uses(template)
+    free = uses.captures - match.captures.keys()
+    if len(free) != 1 or uses.choices > len(match.pattern.choices):
         return template.expand(match)
     (counter,) = free
     return [template.fill(match, {counter: str(number)}) for number in range(count)]
-
-
-@functools.lru_cache(maxsize=64)
-def _used(template: Template) -> tuple[set[str], int]:
-    """The captures that a template uses, and the number of its choices."""
-    braces = [content for kind, content in tokens(template.text) if kind == "braces"]
-    sums = [content for content in braces if "," not in content and ".." not in content]
-    words = {w for s in sums for w in ([s] if s.isidentifier() else arithmetic.names_in(s))}
-    return words, len(braces) - len(sums)
 
 
 def _groups(
@@ -146,8 +155,9 @@ def _groups(
 def _members(
     pattern: Pattern, names: Collection[str], template: Template, problems: list[str]
 ) -> dict[str, list[str]]:
-    captures, choices = _used(template)
-    kept = {*captures, *list(pattern.choices)[:choices]}
+    """One pattern's names behind each new name. They differ in the slots that it leaves out."""
+    captures, choices, stars = _uses(template)
+    kept = {*captures, *list(pattern.choices)[:choices], *pattern.stars[:stars]}
     varying = [slot for slot in slots_of(pattern) if slot.group not in kept]
     found: dict[str, dict[tuple[str, ...], list[str]]] = {}
     examples: dict[str, Match] = {}

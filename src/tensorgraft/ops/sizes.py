@@ -9,19 +9,12 @@ from typing import Any
 from tensorgraft import arithmetic
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import EditError
+from tensorgraft.ops.settings import setting
 from tensorgraft.text import did_you_mean
 
 Size = int | str
 
 SYMBOLS = "sizes"  # the key in a checkpoint's details under which `expect` leaves its symbols
-
-
-def setting(config: Mapping[str, Any] | None, key: str) -> Any:
-    """The value of a config field, where dots lead into tables; None if it is not set."""
-    if not isinstance(config, Mapping):
-        return None
-    outer, dot, inner = key.partition(".")
-    return config.get(key) if key in config or not dot else setting(config.get(outer), inner)
 
 
 def known_size(checkpoint: Checkpoint, name: str) -> int | None:

@@ -18,10 +18,10 @@ MAX_COMBINATIONS = 1_000_000
 
 
 class Slot(NamedTuple):
-    """A capture or a choice, by the name of its group in the pattern's regular expression."""
+    """A capture, a choice or a `*`, by its group in the pattern's regular expression."""
 
     group: str
-    options: Sequence[str] = ()  # as written; a capture without a limit has none
+    options: Sequence[str] = ()  # as written; none if any value will do
 
     def value(self, match: Match) -> str:
         return _plain(match.found[self.group] or "")
@@ -53,7 +53,7 @@ def slots_of(pattern: Pattern) -> list[Slot]:
     for part in _parts(pattern):
         if isinstance(part, Slot):
             found.setdefault(part.group, part)
-    return [slot for slot in found.values() if slot.group not in pattern.stars]
+    return list(found.values())
 
 
 def combinations(pattern: Pattern, values: Sequence[Sequence[str]]) -> Iterator[tuple[str, ...]]:

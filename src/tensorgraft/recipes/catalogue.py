@@ -1,26 +1,17 @@
-"""The recipes and layouts that ship with the package, and which of them fit a checkpoint."""
+"""The recipes and layouts that ship with the package, and which of them suit a checkpoint."""
 
 from __future__ import annotations
 
+import json
 import os
-from typing import TYPE_CHECKING
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from tensorgraft.errors import Error
-
-if TYPE_CHECKING:
-    from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.ops.settings import config_conflicts
 
 MAX_TENSORS = 5_000  # no model with a built-in layout comes near
-
-# A name that each layout requires, so that most checkpoints rule it out without reading its file.
-MARKS = {
-    "hf-llama": "model.layers.0.mlp.gate_proj.weight",
-    "hf-mamba": "backbone.layers.0.mixer.x_proj.weight",
-    "hf-phi3": "model.layers.0.mlp.gate_up_proj.weight",
-    "kizzasi-mamba": "layers.0.ssm.log_a",
-    "kizzasi-rwkv6": "layers.0.time_mix.w_r",
-    "rwkv6": "blocks.0.att.time_maa_w1",
-}
 
 
 def built_in(kind: str) -> dict[str, str]:
@@ -31,25 +22,59 @@ def built_in(kind: str) -> dict[str, str]:
 
 
 def recognise(checkpoint: Checkpoint) -> dict[str, list[str]]:
-    """The built-in `layouts` that fit and the `recipes` that apply; empty if none fits."""
-    likely = [name for name, mark in MARKS.items() if mark in checkpoint]
-    if not likely or len(checkpoint) > MAX_TENSORS:
-        return {}
-    from tensorgraft.ops.expecting import config_conflicts
-    from tensorgraft.recipes.layouts import check_layout
-    from tensorgraft.recipes.reading import load
+    """The built-in `layouts` whose names it has, and the `recipes` that start from them.
 
-    try:
-        files = built_in("layout")
-        layouts = [name for name in likely if check_layout(checkpoint, files[name]).ok]
-    except Error:
+    Shapes are left to `check_layout`.
+    """
+    if len(checkpoint) > MAX_TENSORS:
         return {}
-    recipes = []
-    for name, path in built_in("recipe").items():
-        with open(path, encoding="utf-8") as file:
-            text = file.read()
-        if any(f'input_layout = "{layout}"' in text for layout in layouts):
-            demands = [step.options.get("config", {}) for step in load(path).steps]
-            if not any(config_conflicts(checkpoint, config) for config in demands):
-                recipes.append(name)
-    return {"layouts": layouts, "recipes": recipes} if layouts else {}
+    names, layouts, recipes = _unnumbered(checkpoint), [], []
+    for layout, path in built_in("layout").items():
+        tables = _skimmed(path)
+        if all(names.issuperset(_spellings(key)) for key in tables["step.shapes"]):
+            keys = [*tables["step.shapes"], *tables["step.optional"]]
+            if names <= {name for key in keys for name in _spellings(key)}:
+                layouts.append(layout)
+    if not layouts:
+        return {}
+    for recipe, path in built_in("recipe").items():
+        tables = _skimmed(path)
+        wanted = {key: json.loads(value) for key, value in tables["step.config"].items()}
+        if json.loads(tables[""]["input_layout"]) in layouts:
+            if not config_conflicts(checkpoint.config, wanted):
+                recipes.append(recipe)
+    return {"layouts": layouts, "recipes": recipes}
+
+
+def _skimmed(path: str) -> dict[str, dict[str, str]]:
+    """The `key = value` lines under each heading of one of our own files.
+
+    Parsing these as TOML and compiling their patterns would make `info` a quarter slower.
+    """
+    tables: dict[str, dict[str, str]] = defaultdict(dict)
+    heading = ""
+    with open(path, encoding="utf-8") as file:
+        for line in file:
+            key, equals, value = line.partition(" = ")
+            if line.startswith("["):
+                heading = line.strip("[]\n")
+            elif equals and not line.startswith("#"):
+                tables[heading][key.strip('"')] = value
+    return tables
+
+
+def _spellings(pattern: str) -> set[str]:
+    def expand(text: str) -> Iterator[str]:
+        start, brace, rest = text.partition("{")
+        choices, _, end = rest.partition("}")
+        if brace:
+            yield from (start + c + tail for c in choices.split(",") for tail in expand(end))
+        else:
+            yield text
+
+    return _unnumbered(expand(pattern.replace("{i}", "0")))
+
+
+def _unnumbered(names: Iterable[str]) -> set[str]:
+    """The names as if every layer were layer 0."""
+    return set(re.sub(r"\.[0-9]+\.", ".0.", "\0".join(names)).split("\0"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def load(given: str | os.PathLike[str], kind: str = "recipe", folder: str = "") 
         return parse(given, f"<{kind}>", folder)
     built_in = catalogue.built_in(kind)
     path = located(os.fspath(given), folder)
-    if given in built_in and not os.path.isfile(path):
+    if given in built_in:
         with open(built_in[str(given)], "rb") as file:
             return parse(file.read(), str(given))
     if not os.path.lexists(path) and os.sep not in path and not path.lower().endswith(".toml"):
@@ -87,7 +88,7 @@ def located(location: str, folder: str) -> str:
 
 def parse(text: str | bytes, name: str = "<recipe>", folder: str = "") -> Recipe:
     """The recipe in some TOML, or an error that lists all its mistakes."""
-    data = _toml(text, name)
+    data = _toml(text if isinstance(text, str) else _decoded(text, name), name)
     if type(data.get("version")) is int and data["version"] != VERSION:
         raise InputError(
             f"{name} has version {data['version']}, and this tensorgraft reads version {VERSION}"
@@ -112,16 +113,23 @@ def parse(text: str | bytes, name: str = "<recipe>", folder: str = "") -> Recipe
     return Recipe(name, folder, steps, **top)
 
 
-def _toml(text: str | bytes, name: str) -> dict[str, Any]:
+def _decoded(data: bytes, name: str) -> str:
     try:
-        if isinstance(text, bytes):
-            text = text.decode("utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
-        return tomllib.loads(text.removeprefix("\ufeff"))
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name} is not UTF-8 text, at line {line}; save it as UTF-8") from None
+
+
+def _toml(text: str, name: str) -> dict[str, Any]:
+    lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+    try:
+        return tomllib.loads("\n".join(lines))
     except ValueError as error:
-        raise InputError(f"{name} is not valid TOML: {error}") from None
+        # Escapes show the no-break space or the curly quote that pasted text often has.
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        quoted = f"\n  {lines[int(place[1]) - 1]!a:.200}" if place else ""
+        raise InputError(f"{name} is not valid TOML: {error}{quoted}") from None
     except RecursionError:
         raise InputError(f"{name} is nested too deeply") from None
 
@@ -131,7 +139,10 @@ def _step(
 ) -> Step:
     op = table.pop("op", None)
     if not isinstance(op, str) or op not in OPERATIONS:
-        hint = did_you_mean(str(op), OPERATIONS) or f"\n  the choices are {some(OPERATIONS, 30)}"
+        hint = (
+            did_you_mean(str(op).lower(), OPERATIONS)
+            or f"\n  the choices are {some(OPERATIONS, 30)}"
+        )
         fault = "is missing" if op is None else f"is {op!r}, which is not an operation"
         problems.append(f"step {number}: key 'op' {fault}{hint}")
         return Step(number, "", {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ Inputs = Mapping[str, Checkpoint]
 
 def run(
     recipe: str | os.PathLike[str],
+    source: Checkpoint | Location | None = None,
     /,
     *,
     allow_lossy: bool = False,
@@ -34,14 +35,20 @@ def run(
 ) -> Checkpoint:
     """Apply a recipe: a built-in one by name, a TOML file, or TOML text of several lines.
 
-    Keywords name its inputs; `root` and `variant` are for the first. Only the steps that the
-    recipe declares lossy read values, and one that does lose something needs `allow_lossy`.
+    Keywords name its inputs; the first, which `root` and `variant` are for, may also follow the
+    recipe. Only the steps that the recipe declares lossy read values, and one that does lose
+    something needs `allow_lossy`.
 
-    >>> phi3 = tg.run("llama-to-phi3", model=model)
+    >>> phi3 = tg.run("llama-to-phi3", model)
     >>> phi3.config["model_type"], len(phi3.details["changed"])
     ('phi3', 20)
     """
-    return apply(load(recipe), inputs, allow_lossy=allow_lossy, root=root, variant=variant)
+    loaded = load(recipe)
+    if source is not None:
+        if (first := next(iter(loaded.inputs))) in inputs:
+            raise InputError(f"the input {first!r} is given twice")
+        inputs[first] = source
+    return apply(loaded, inputs, allow_lossy=allow_lossy, root=root, variant=variant)
 
 
 def apply(
@@ -158,18 +165,10 @@ def _without_absent(options: Mapping[str, Any], model: Checkpoint) -> dict[str, 
 
 def _key_at_fault(step: Step, error: Error) -> str:
     """The key of the step whose value the error starts by quoting, if there is one."""
-
-    def texts(value: Any) -> Iterator[str]:
-        for text in (
-            [value] if isinstance(value, str) else value if isinstance(value, (list, dict)) else ()
-        ):
-            if isinstance(text, str):
-                yield text
-                yield text.rpartition("=")[0]
-
-    message = str(error)
     for key, value in step.options.items():
-        if any(message.startswith(repr(text)) for text in texts(value)):
+        items = value if isinstance(value, (list, dict)) else [value]
+        texts = [t for item in items if isinstance(item, str) for t in (item, *item.rsplit("=", 1))]
+        if str(error).startswith(tuple(map(repr, texts))):
             return f", key {key!r}"
     return ""
 
