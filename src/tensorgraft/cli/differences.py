@@ -47,7 +47,9 @@ def render(report: Diff, limit: int) -> None:
     measured = [c for c in report.changed if report.status[c.name] in ("edited", "cast")]
     heading = ["max abs", "rel L2", "cosine", "rows"]
     for title, changes in (("changed", measured), ("within tolerance", report.close)):
-        _list(title, [_numbers(c) for c in sorted(changes, key=_size)[::-1]], limit, heading)
+        _list(
+            title, [_numbers(c) for c in sorted(changes, key=_size, reverse=True)], limit, heading
+        )
     retyped = [c for c in measured if c.dtype_a != c.dtype_b]
     _list("dtypes", [[c.name, f"{c.dtype_a} -> {c.dtype_b}"] for c in retyped], limit)
     reshaped = [c for c in report.changed if report.status[c.name] == "reshaped"]

@@ -14,7 +14,8 @@ from tensorgraft.errors import EditError, Findings
 from tensorgraft.ops.selection import Patterns, choose, listed
 from tensorgraft.tensor import Tensor, streaming, work
 from tensorgraft.tensor.boxes import Box
-from tensorgraft.tensor.scanning import arithmetic, in_double, runs, squared_norm
+from tensorgraft.tensor.maths import single_threaded_blas
+from tensorgraft.tensor.scanning import in_double, runs, squared_norm
 from tensorgraft.tensor.unpacking import unpacked
 from tensorgraft.text import counted, some
 
@@ -78,7 +79,8 @@ def stats_of(checkpoint: Checkpoint, names: Sequence[str]) -> Statistics:
     advance = work.meter("reading", sum(tensor.nbytes for tensor in readable.values()))
     tasks = ((stored, run) for stored, tensor in readable.items() for run in runs(tensor))
     totals = dict.fromkeys(readable, _Moments())
-    parts = work.each(lambda task: (task[0], _scan(readable[task[0]], task[1], advance)), tasks)
+    with single_threaded_blas():
+        parts = work.each(lambda task: (task[0], _scan(readable[task[0]], task[1], advance)), tasks)
     for tensor, part in parts:
         totals[tensor] = _merged(totals[tensor], part)
     return Statistics(
@@ -114,7 +116,7 @@ def _scan(tensor: Tensor, run: Iterable[Box], advance: Callable[[int], None]) ->
         advance(values.nbytes)
         return _moments(in_double(values))
 
-    with arithmetic():
+    with np.errstate(all="ignore"):
         return reduce(_merged, map(of_box, run))
 
 

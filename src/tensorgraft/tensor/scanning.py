@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from tensorgraft.deferred import Array, np
 from tensorgraft.tensor import boxes, memory
 from tensorgraft.tensor.base import Tensor
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.casting import widen
-from tensorgraft.tensor.maths import single_threaded_blas
 
 _RUN_ELEMENTS = 8 * 1024 * 1024
 _RUN_BLOCKS = 256
@@ -44,13 +42,6 @@ def read_run(tensor: Tensor, run: Sequence[Box]) -> Iterator[bytearray]:
             memoryview(buffer)[:] = memory.as_bytes(tensor.read(box))
         start += size
         yield buffer
-
-
-@contextmanager
-def arithmetic() -> Iterator[None]:
-    """Inside, sums do not depend on the number of threads, and NaN and overflow are silent."""
-    with single_threaded_blas(), np.errstate(all="ignore"):
-        yield
 
 
 def in_double(values: Array) -> Array:

@@ -1,0 +1,167 @@
+"""A function of bytes for each parser. It may raise tg.Error, and nothing else.
+
+No target opens a location that its input names, so none reads a file or reaches a network.
+"""
+
+import io
+import itertools
+import zipfile
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+import tensorgraft as tg
+from examples.toy_model import toy_model
+from tensorgraft import formats
+from tensorgraft.models.lora.names import RECORD_KEY
+from tensorgraft.pattern import Pattern, Rule, parse_indices
+from tensorgraft.recipes import reading, running
+from tensorgraft.storage import Folder, Memory
+
+# Between the files of one input, so that lengths and checksums do not stop every mutation.
+SEPARATOR = b"\n--8<--\n"
+_TENSORS_READ = 20
+
+
+def safetensors(data):
+    header, values = _parts(data, 2)
+    _use(tg.open(len(header).to_bytes(8, "little") + header + values), ".safetensors")
+
+
+def index(data):
+    names = ("model.safetensors.index.json", "config.json", "a.safetensors", "b.safetensors")
+    _use(_folder(names, data), "/")
+
+
+def archive(data):
+    _use(tg.open(data), ".pt")
+
+
+def pickle(data):
+    names = ["model/data.pkl", *(f"model/data/{key}" for key in range(8))]
+    _use(tg.open(_zipped(names, data)), ".pt")
+
+
+def npz(data):
+    _use(tg.open(_zipped(["a.npy", "b.npy"], data)), ".npz")
+
+
+def dcp(data):
+    _use(_folder([".metadata", "__0_0.distcp"], data), ".pt")
+
+
+def gguf(data):
+    _use(tg.open(data), ".gguf")
+
+
+def patterns(data):
+    text, model = data.decode(errors="surrogateescape"), _model()
+    uses = [lambda: Pattern(text), lambda: Rule.parse(text), lambda: parse_indices(text, 9, "row")]
+    # Python's own engine runs a regular expression, and takes as long as it likes.
+    if not text.startswith("re:"):
+        uses += [lambda: tg.select(model, text), lambda: tg.rename(model, text)]
+    _try_each(*uses)
+
+
+def recipes(data):
+    recipe = reading.parse(data)._replace(input_layout=None, output_layout=None)
+    if "re:" not in repr(recipe.steps):
+        inputs = dict.fromkeys(recipe.inputs, _model())
+        _read_some(running.apply(recipe, inputs, allow_lossy=True))
+
+
+def records(data):
+    adapter, cubes = expert_adapter()
+    record = tg.from_arrays(cubes, metadata={RECORD_KEY: data.decode(errors="replace")})
+    _try_each(
+        lambda: tg.info(record),
+        lambda: tg.lora_info(record),
+        lambda: tg.check_lora(record, against=adapter, base_id="base"),
+        lambda: _read_some(tg.restore_lora(record, into=adapter, base_id="base")),
+    )
+
+
+def adapters(data):
+    adapter = _folder(["adapter_config.json", "adapter_model.safetensors"], data)
+    _try_each(
+        lambda: tg.info(adapter),
+        lambda: tg.lora_info(adapter),
+        lambda: tg.capture_lora(adapter, base_id="base"),
+        lambda: _read_some(tg.merge_lora(_model(), adapter)),
+    )
+
+
+TARGETS = {
+    **{f.__name__: f for f in (safetensors, index, pickle, npz, dcp, gguf)},
+    "zip": archive,
+    "legacy": archive,
+    **{f.__name__: f for f in (patterns, recipes, records, adapters)},
+}
+
+
+def run(name, data):
+    with tg.limits(jobs=1), suppress(tg.Error):
+        TARGETS[name](data)
+
+
+@cache
+def expert_adapter():
+    """An adapter of two experts, and its record."""
+    arrays = {
+        f"base_model.model.model.layers.0.mlp.experts.{expert}.{role}_proj.lora_{side}.weight": (
+            np.ones(shape, "float32")
+        )
+        for expert, role in itertools.product(range(2), ("gate", "up", "down"))
+        for side, shape in (("A", (2, 4)), ("B", (4, 2)))
+    }
+    config = b'{"peft_type": "LORA", "r": 2, "lora_alpha": 4}'
+    adapter = tg.from_arrays(arrays).edit({}, files={"adapter_config.json": Memory(config)})
+    return adapter, tg.capture_lora(adapter, base_id="base")
+
+
+@cache
+def _model():
+    return toy_model()
+
+
+def _parts(data, count):
+    return [*data.split(SEPARATOR, count - 1), *[b""] * count][:count]
+
+
+def _zipped(names, data):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as file:
+        for name, part in zip(names, data.split(SEPARATOR), strict=False):
+            file.writestr(zipfile.ZipInfo(name), part)
+    return buffer.getvalue()
+
+
+def _folder(names, data):
+    parts = zip(names, _parts(data, len(names)), strict=True)
+    files = {name: Memory(part, name) for name, part in parts}
+    return formats.read(Folder("<folder>", "folder", files), formats.ReadOptions())
+
+
+def _try_each(*uses):
+    for use in uses:
+        with suppress(tg.Error):
+            use()
+
+
+def _use(checkpoint, suffix):
+    """What a user does next with a file that opened."""
+    _try_each(
+        lambda: repr(checkpoint),
+        lambda: tg.info(checkpoint),
+        lambda: tg.check(checkpoint),
+        lambda: _read_some(checkpoint),
+        lambda: tg.save(checkpoint, f"never-written{suffix}", dry_run=True),
+        lambda: tg.save(checkpoint, "never-written.safetensors", dry_run=True),
+    )
+
+
+def _read_some(checkpoint):
+    # A small file may rightly hold a vast tensor, by a stride of zero; one block shows enough.
+    for tensor in itertools.islice(checkpoint.values(), _TENSORS_READ):
+        for box in itertools.islice(tensor.blocks(), 1):
+            tensor.read(box)
