@@ -17,6 +17,7 @@ from tensorgraft.formats.folder import writing
 from tensorgraft.formats.folder.reading import CONFIG, read_json
 from tensorgraft.formats.naming import PIPELINE_INDEX
 from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
+from tensorgraft.jsontext import pretty
 from tensorgraft.plan import FolderRules, OutputFile, Plan
 from tensorgraft.shards import Shards
 from tensorgraft.storage import Folder, Source
@@ -48,6 +49,11 @@ class Pipeline(Shards):
 
 def read(place: Folder, options: ReadOptions) -> Checkpoint:
     """One checkpoint of all the components. Its config holds each one's config, by name."""
+    if not place.listed:
+        raise InputError(
+            f"a web server cannot list the files of the pipeline {place.location}"
+            f"\n  download it, or give the address of one component, such as {place.location}/unet/"
+        )
     index = read_json(place.files[PIPELINE_INDEX])
     listed = {
         name: place.child(name)
@@ -204,8 +210,8 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
 
 
 def _index(source: Source, gone: list[str]) -> OutputFile:
-    index = read_json(source) | {name: [None, None] for name in gone}
-    return writing.json_file(PIPELINE_INDEX, index, None if gone else source)
+    nulls = {name: [None, None] for name in gone}
+    return writing.small_file(PIPELINE_INDEX, pretty(read_json(source) | nulls) if gone else source)
 
 
 def _is_old_weights(kinds: Mapping[str, tuple[str, str | None]], path: str) -> bool:

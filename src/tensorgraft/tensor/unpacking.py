@@ -70,4 +70,5 @@ def _decode_nibbles(data: Array) -> Array:
     import ml_dtypes
 
     values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    return values.take(np.stack([data & 15, data >> 4], axis=-1))
+    decoded: Array = values[np.stack([data & 15, data >> 4], axis=-1)]
+    return decoded

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tensorgraft import provenance
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.formats import naming, safetensors
-from tensorgraft.formats.folder.reading import CONFIG
+from tensorgraft.formats.folder.reading import CONFIG, MAX_JSON_BYTES
 from tensorgraft.formats.options import WriteOptions, envelope_losses
 from tensorgraft.jsontext import pretty
 from tensorgraft.plan import FolderRules, OutputFile, Plan, end_to_end
@@ -56,6 +58,12 @@ def record_file(checkpoint: Checkpoint) -> OutputFile:
 
 
 def small_file(name: str, content: bytes | Source) -> OutputFile:
+    """A copy of some bytes. JSON becomes plain UTF-8: loaders reject a byte-order mark."""
+    if isinstance(content, Source) and name.lower().endswith(".json"):
+        encoding = json.detect_encoding(content.read(0, min(content.size, 4)))
+        if encoding != "utf-8" and content.size <= MAX_JSON_BYTES:
+            with suppress(UnicodeError):
+                content = content.read().decode(encoding).encode()
     piece = content if isinstance(content, bytes) else Extent(content, 0, content.size)
     return OutputFile(name, end_to_end([piece]))
 
@@ -114,17 +122,10 @@ def _side_files(checkpoint: Checkpoint) -> Iterator[OutputFile]:
         config = {k: v for k, v in checkpoint.config.items() if k != "transformers_weights"}
         opened = checkpoint.inputs[0]
         same = config == opened.config and CONFIG in opened.files
-        yield json_file(CONFIG, config, opened.files[CONFIG] if same else None)
+        yield small_file(CONFIG, opened.files[CONFIG] if same else pretty(config))
     for name, source in checkpoint.files.items():
         if name != CONFIG:
             yield small_file(name, source)
-
-
-def json_file(name: str, value: Mapping[str, Any], same: Source | None) -> OutputFile:
-    """It keeps the bytes of `same`, unless they have a byte-order mark, which loaders reject."""
-    data = same.read() if same else b""
-    is_portable = data.lstrip().startswith(b"{") and b"\0" not in data
-    return small_file(name, data if is_portable else pretty(value))
 
 
 def _index(shards: Collection[OutputFile]) -> dict[str, Any]:
