@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+import click
+
+from tensorgraft.cli import screen
+from tensorgraft.cli.session import LOCATION, Session, subcommand
+from tensorgraft.recipes.matching import Match, match
+from tensorgraft.text import counted
+
+_NAMES_SHOWN = 20
+
+
+@subcommand("match", "match llama/ phi3/ -o llama-to-phi3.toml")
+@click.argument("a", type=LOCATION)
+@click.argument("b", type=LOCATION)
+@click.option("-o", "--output", type=LOCATION, metavar="FILE.toml", help="Where to write it.")
+@click.option("--force", is_flag=True, help="Replace the output.")
+def command(session: Session, a: str, b: str, output: str | None, force: bool) -> int:
+    """Infer the recipe that turns A's layout into B's.
+
+    A and B hold the same weights. The recipe is run on A and compared with B, and then converts
+    other models of that family. Without -o, it is printed.
+    """
+    found = match(session.open(a), session.open_other(b), output=output, force=force)
+    session.report(found, _render, found.warnings)
+    return 0 if found.ok else 1
+
+
+def _render(found: Match) -> None:
+    if found.output is None:
+        screen.say(found.recipe, wrap=False)
+    # As comments, so that a printed recipe can be redirected to a file.
+    mark = "# " if found.output is None else ""
+    for title, names in (("not explained", found.unexplained), ("unused in A", found.unused)):
+        if names and not found.ok:
+            more = [f"and {len(names) - _NAMES_SHOWN:,} more"] if names[_NAMES_SHOWN:] else []
+            screen.say(f"{mark}{title}:")
+            screen.table(([name] for name in (*names[:_NAMES_SHOWN], *more)), indent=f"{mark}  ")
+    tensors = counted(found.explained + len(found.unexplained), "tensor")
+    share = f"all {tensors}" if found.ok else f"{found.explained:,} of the {tensors}"
+    screen.say(
+        screen.bold(f"{mark}{counted(found.steps, 'step')}; {share} of B come out bit for bit")
+    )
+    if found.output is not None:
+        screen.say(f"wrote {found.output}")
