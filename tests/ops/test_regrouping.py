@@ -160,3 +160,24 @@ def test_a_quantised_weight_is_refused():
     names = [f"{x}.{end}" for x in "ab" for end in ("weight", "weight_scale")]
     with pytest.raises(tg.EditError, match="dequantize"):
         tg.fuse(tg.from_arrays({name: np.ones((2, 2)) for name in names}), "{a,b}", to="ab")
+
+
+def test_packed_rows_move_as_bytes_and_their_blocks_are_never_cut(tmp_path):
+    import gguf
+
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    rows = gguf.quantize(np.random.default_rng(0).standard_normal((6, 64), "f4"), q8)
+    writer = gguf.GGUFWriter(tmp_path / "in.gguf", "llama")
+    for name, part in (("a", rows[:4]), ("b", rows[4:])):
+        writer.add_tensor(name, part, raw_dtype=q8)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    fused = tg.fuse(tg.open(tmp_path / "in.gguf"), "{a,b}", to="x", groups=2)
+    taken = tg.take(fused, "x", indices="5,0..2")
+    np.testing.assert_array_equal(taken["x"].numpy(), rows[[5, 0, 1, 4]])
+    with pytest.raises(tg.EditError, match="cut the blocks"):
+        tg.rearrange(fused, "x", axes="a b -> b a")
+    with pytest.raises(tg.EditError, match="arithmetic needs"):
+        tg.scale(fused, "x", by=2)

@@ -229,6 +229,14 @@ def test_a_mistake_is_placed_before_anything_is_written(cli, recipe, tmp_path, o
     assert not (tmp_path / "out").exists()
 
 
+def test_the_longest_chain_is_written_and_a_longer_one_is_refused(tmp_path):
+    model, step = tg.from_arrays({"x": np.zeros(2, "f8")}), 'op = "add", pattern = "x", value = 1'
+    tg.save(tg.run(steps(*[step] * 149), model), tmp_path / "out.safetensors")
+    assert stored_tensors(tmp_path / "out.safetensors")["x"].tolist() == [149, 149]
+    with pytest.raises(tg.EditError, match="too many times"):
+        tg.run(steps(*[step] * 150), model)
+
+
 def test_a_wrong_command_line_says_what_to_do(cli, recipe, tmp_path):
     def error(*arguments):
         return cli("run", *arguments, "-o", tmp_path / "out", code=2).text

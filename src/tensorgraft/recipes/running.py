@@ -10,7 +10,7 @@ from typing import Any
 import tensorgraft
 from tensorgraft.api.opening import opened
 from tensorgraft.checkpoint import Checkpoint
-from tensorgraft.errors import Error, InputError, refuse
+from tensorgraft.errors import EditError, Error, InputError, refuse
 from tensorgraft.ops.selection import listed
 from tensorgraft.ops.sizes import SYMBOLS
 from tensorgraft.pattern import Pattern, Rule
@@ -21,6 +21,8 @@ from tensorgraft.storage import Location
 from tensorgraft.text import some
 
 Inputs = Mapping[str, Checkpoint]
+
+MAX_DEPTH = 150  # of the tensors behind one output; reading them recurses
 
 
 def run(
@@ -73,6 +75,7 @@ def apply(
             raise type(error)(f"{place}: {error}") from None
         if step.lossy:
             lossy.append((step, before, model))
+    _refuse_deep(recipe, model)
     _sizes_in(recipe, recipe.output_layout, model, "result")
     # Measuring reads values, so it waits until the recipe is known to have no mistake.
     lost = [loss for taken in lossy if (loss := losses.measure(*taken))]
@@ -171,6 +174,14 @@ def _key_at_fault(step: Step, error: Error) -> str:
         if str(error).startswith(tuple(map(repr, texts))):
             return f", key {key!r}"
     return ""
+
+
+def _refuse_deep(recipe: Recipe, model: Checkpoint) -> None:
+    level = {entry.tensor for entry in model.stored.values() if entry.changed}
+    for _ in range(MAX_DEPTH):
+        level = {inner for tensor in level for inner in tensor.inputs}
+    if level:
+        raise EditError(f"{recipe.name} changes one tensor too many times; run it in two parts")
 
 
 def _account(inputs: Inputs, model: Checkpoint) -> dict[str, list[str]]:

@@ -171,19 +171,20 @@ class Taken(Tensor):
         self.shape = (*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :])
 
     def read(self, box: Box) -> Array:
-        axis, values = self.axis, np.empty(boxes.shape_of(box), self.dtype.numpy)
-        into = np.moveaxis(memory.as_bits(values), axis, 0)
+        axis = self.axis
         wanted = np.array(self.indices[box[axis].start : box[axis].stop])
-        order = np.argsort(wanted)
-        wanted = wanted[order]
+        ordered = np.unique(wanted)
         # Positions that lie close together share a read, which is never larger than the box.
         reach = 1 + _SKIPPED_ELEMENTS // boxes.size_of(box[axis + 1 :])
-        windows = (wanted - wanted[0]) // len(wanted)
-        cuts = np.flatnonzero((np.diff(wanted) > reach) | (np.diff(windows) > 0)) + 1
-        for places, near in zip(np.split(order, cuts), np.split(wanted, cuts), strict=True):
+        windows = (ordered - ordered[0]) // len(wanted)
+        cuts = np.flatnonzero((np.diff(ordered) > reach) | (np.diff(windows) > 0)) + 1
+        parts = []
+        for near in np.split(ordered, cuts):
             part = self.inputs[0].read(boxes.with_axis(box, axis, range(near[0], near[-1] + 1)))
-            into[places] = np.moveaxis(memory.as_bits(part), axis, 0)[near - near[0]]
-        return values
+            part = memory.as_bits(part)
+            parts.append(part if part.shape[axis] == len(near) else part.take(near - near[0], axis))
+        values: Array = np.concatenate(parts, axis).take(np.searchsorted(ordered, wanted), axis)
+        return values.view(self.dtype.numpy)
 
     def extents(self) -> list[Extent] | None:
         runs: list[range] = []
@@ -196,7 +197,7 @@ class Taken(Tensor):
 
     @property
     def footprint(self) -> int:
-        return 2 * self.dtype.itemsize + self.inputs[0].footprint
+        return 3 * self.dtype.itemsize + self.inputs[0].footprint
 
     @property
     def bytes_to_read(self) -> int:
