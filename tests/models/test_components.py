@@ -286,3 +286,16 @@ def test_only_a_quantised_component_takes_the_quantisation_config(cli, tmp_path)
     source = saved(parent, tmp_path / "nf4")
     assert_computes_as(extracted(cli, source, "text", tmp_path / "text"), parent, "", None, WORDS)
     assert "quantization_config" not in tg.extract(tg.open(source), component="vision").config
+
+
+def test_each_model_of_a_pipeline_is_a_component_with_layers_of_its_own(cli, tmp_path):
+    names, source = ["text_encoder", "text_encoder_2"], tmp_path / "pipeline"
+    for name in names:
+        saved(build("CLIPTextModel", **CLIP_TEXT), source / name)
+    index = {name: ["transformers", "CLIPTextModel"] for name in names}
+    (source / "model_index.json").write_text(json.dumps(index))
+    assert tg.components(tg.open(source)) == names
+    cli("layers", source, "--stack", "text_encoder_2", "--drop", "1", "-o", tmp_path / "short")
+    for name, count in zip(names, (3, 2), strict=True):
+        cli("extract", tmp_path / "short", "--component", name, "-o", tmp_path / name)
+        assert len(loaded(transformers.CLIPTextModel, tmp_path / name).encoder.layers) == count

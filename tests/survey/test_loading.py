@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.edits import causal, saved
+from support.edits import build, causal, saved
 from support.oracles import stored_tensors, tiny_llama
 from transformers import LlamaForCausalLM
 
@@ -44,6 +44,13 @@ def test_names_that_the_loader_converts_are_no_problem_and_no_value_is_read(tmp_
     model.open_shards()
     (tmp_path / "model.safetensors").write_bytes(b"")
     assert tg.check(model, load=True).problems == []
+
+
+def test_an_infinity_in_the_config_is_read_as_transformers_wrote_it(tmp_path):
+    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "vocab_size": 50}
+    saved(build("Mamba2ForCausalLM", num_hidden_layers=1, **sizes), tmp_path)
+    assert "Infinity" in (tmp_path / "config.json").read_text()
+    assert tg.check(tmp_path, load=True).problems == []
 
 
 @pytest.mark.parametrize("known", [True, False])

@@ -29,6 +29,7 @@ COUNTS = (
     *("encoder_layers", "num_encoder_layers", "encoder_num_hidden_layers", "n_encoder_layers"),
     *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "block_count"),
 )
+COUNTING_LIST = "layers_block_type"  # its length is the count, where there is no other
 # In these families an absent decoder count means as many as the encoder has.
 DECODER_FOLLOWS = {
     **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), "num_decoder_layers"),
@@ -168,4 +169,11 @@ IN_FIRST_LAYER = re.compile(
 
 LAYER_LIKE = re.compile(r"layers|blocks|depth$|(layer|block)_(\w+_)?(id|ind|freq|interval|period)")
 # Fields that look as if they depended on the layers, and do not.
-HARMLESS = (FEATURE_LAYER, "_sliding_window_pattern", "num_feat_extract_layers", *EXTRA_COUNTS)
+HARMLESS = (
+    FEATURE_LAYER,
+    "_sliding_window_pattern",
+    "num_feat_extract_layers",
+    "num_adapter_layers",
+    "num_random_blocks",
+    *EXTRA_COUNTS,
+)

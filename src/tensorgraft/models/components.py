@@ -16,8 +16,6 @@ from tensorgraft.families.towers import Component, Moves
 from tensorgraft.jsontext import pretty
 from tensorgraft.models import skip_lists
 from tensorgraft.models.side_files import settings_in
-from tensorgraft.ops.picking import select
-from tensorgraft.ops.renaming import rename
 from tensorgraft.storage import Memory, Source
 
 _HEAD = "lm_head."
@@ -38,8 +36,7 @@ def components(checkpoint: Checkpoint) -> list[str]:
 def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """One component with its own names, config and side files."""
     if checkpoint.input.format == "diffusers" and name in components(checkpoint):
-        # Written to a folder, exactly one model of a pipeline takes its own config along.
-        return rename(select(checkpoint, name), {name: ""})
+        return _pipeline_model(checkpoint, name)
     row = next((row for row in _rows(checkpoint) if name in row.names), None)
     if row is None or checkpoint.config is None:
         raise _no_such(checkpoint, name)
@@ -75,6 +72,14 @@ def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
         .with_implied_ties()
         .edit({}, warnings=warnings, details=details)
     )
+
+
+def _pipeline_model(pipeline: Checkpoint, name: str) -> Checkpoint:
+    """Written to a folder, exactly one model of a pipeline takes its own config along."""
+    from tensorgraft.ops.picking import select
+    from tensorgraft.ops.renaming import rename
+
+    return rename(select(pipeline, name), {name: ""})
 
 
 def _rows(checkpoint: Checkpoint) -> Iterator[Component]:

@@ -65,7 +65,8 @@ def _count(edit: Rewrite, stack: Stack, neighbours: Sequence[Stack]) -> bool:
         edit.forbid(keys[0], f"is {edit.get(keys[0])}, but {stack.name} has {found}")
         return False
     is_main = not keys and all(other.size <= stack.size for other in neighbours)
-    if length != edit.count:
+    is_listed = is_main and not section.path and edit.get(tables.COUNTING_LIST)
+    if length != edit.count and not is_listed:
         _guess_count(edit, stack, is_main)
     return is_main
 

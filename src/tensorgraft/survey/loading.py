@@ -107,11 +107,17 @@ def _load(transformers: Any, checkpoint: Checkpoint) -> tuple[str, Mapping[str, 
     return loader.__name__, report
 
 
-def _inert(config: Config) -> dict[str, Any]:
-    """The config without the fields that name code to fetch or to run."""
+def _inert(settings: Any) -> Any:
+    """A config's values, without the fields that name code to fetch or to run."""
+    if isinstance(settings, list):
+        return list(map(_inert, settings))
+    if not isinstance(settings, Mapping):
+        return settings
+    if "__float__" in settings:  # how transformers writes infinity
+        return float(settings["__float__"])
     return {
-        key: _inert(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
+        key: _inert(value)
+        for key, value in settings.items()
         if key not in ("auto_map", "trust_remote_code", *skip_lists.KEYS)
         and not key.endswith(("_implementation", "_implementation_internal"))
     }
