@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from support.oracles import assert_same, loaded, logits, stored_tensors, tiny_llama
 from support.web import files_of
@@ -58,7 +59,7 @@ def corrupt(monkeypatch, name):
     def flipping(bucket, key, chunks, size):
         data = bytearray(b"".join(chunks))
         data[-1] ^= name in key
-        put(bucket, key, [data], size)
+        put(bucket, key, iter([data]), size)
 
     monkeypatch.setattr(buckets.Bucket, "put", flipping)
 
@@ -76,6 +77,16 @@ def test_torch_loads_an_uploaded_cast(s3, large):
     tg.save(tg.from_arrays(large), s3.url("m.pt"), dtype="bf16")
     expected = {name: torch.from_numpy(values).bfloat16() for name, values in large.items()}
     assert_same(torch.load(io.BytesIO(s3.objects()["m.pt"])), expected)
+
+
+@pytest.mark.parametrize("copy_limit", [buckets.MAX_COPY_BYTES, 1000])
+def test_an_upload_in_parts_reads_its_input_from_the_store(s3, large, monkeypatch, copy_limit):
+    monkeypatch.setattr(buckets, "MAX_COPY_BYTES", copy_limit)
+    url = s3.url("m.safetensors")
+    tg.save(tg.from_arrays(large), url)
+    tg.save(tg.drop(tg.open(url), "w.1"), url, force=True, jobs=1)
+    [data] = s3.objects().values()
+    np.testing.assert_equal(safetensors.numpy.load(data), {n: large[n] for n in ("w.0", "w.2")})
 
 
 def test_a_model_goes_up_and_comes_down_and_gives_the_same_logits(s3, tmp_path, cli, changes):

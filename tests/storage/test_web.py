@@ -86,6 +86,12 @@ def test_an_absent_shard_is_named(server, sharded, tmp_path, cli):
     assert shard in cli("convert", url, "-o", tmp_path / "out", code=2).text
 
 
+def test_an_index_of_too_many_tensors_is_refused(server, sharded, monkeypatch):
+    monkeypatch.setattr("tensorgraft.formats.folder.reading.MAX_TENSORS", 37)
+    with pytest.raises(InputError, match="names 38 tensors; the limit is 37"):
+        tg.open(server.put("llama", sharded))
+
+
 def test_a_folder_without_usual_names_asks_for_the_file(server, cli):
     assert "give the address of the file" in cli("ls", f"{server.address}/none/", code=2).text
 

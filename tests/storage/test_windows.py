@@ -1,9 +1,9 @@
 """How many requests reading takes, and how many bytes."""
 
-import gc
-import tracemalloc
+import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,10 +23,11 @@ class Counted(remote.RemoteFile):
         super().__init__("counted", size or len(data), None)
         self.data, self.fetched = data, []
 
-    def fetch(self, offset, size):
+    def fetch(self, offset, buffer):
+        size = len(buffer)
         assert 0 <= offset < offset + size <= self.size
         self.fetched.append(size)
-        return self.data[offset : offset + size] if self.data else bytes(size)
+        buffer[:] = self.data[offset : offset + size] if self.data else bytes(size)
 
 
 @pytest.fixture(scope="module")
@@ -116,13 +117,10 @@ def test_a_temporary_folder_that_cannot_be_written_is_named(server, large, tmp_p
 
 def test_memory_does_not_grow_with_what_is_read():
     source = Counted(size=600_000_000)
-    gc.collect()
-    tracemalloc.start()
-    read = sum(map(len, streaming.copied([Extent(source, 0, source.size)])))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert read == sum(source.fetched) == source.size
-    assert peak < 80e6
+    process = psutil.Process()
+    held = [process.memory_info().rss for _ in streaming.copied([Extent(source, 0, source.size)])]
+    assert sum(source.fetched) == source.size
+    assert max(held) - held[0] < 120e6
 
 
 def test_windows_that_were_expected_and_never_read_are_given_up():
@@ -143,6 +141,27 @@ def test_unexpected_reads_in_sequence_take_ever_larger_requests():
     assert sum(source.fetched) < 12_000_000
 
 
+def test_an_interruption_does_not_wait_for_a_stalled_request():
+    asked, answered = threading.Event(), threading.Event()
+
+    class Stalled(Counted):
+        def fetch(self, offset, buffer):
+            asked.set()
+            answered.wait(20)
+            answered.set()
+
+    def task(source):
+        if source:
+            return source.read(0, 1)
+        asked.wait()
+        raise KeyboardInterrupt
+
+    with tg.limits(jobs=2), pytest.raises(KeyboardInterrupt):
+        work.each(task, [Stalled(size=1), None])
+    assert not answered.is_set()
+    answered.set()
+
+
 DATA = np.random.default_rng(0).bytes(5000)
 RANGES = st.lists(st.tuples(st.integers(0, 4000), st.integers(0, 1000)), max_size=12)
 
@@ -155,6 +174,7 @@ def test_any_reads_give_the_files_bytes_whatever_was_expected(rounds):
     with pytest.MonkeyPatch.context() as patch:
         for name, size in sizes.items():
             patch.setattr(windows, name, size)
+        patch.setattr(windows, "_pool", windows._Pool())
         source = Counted(DATA)
         for expected, others in rounds:
             storage.expect(Extent(source, *part) for part in expected)

@@ -13,6 +13,7 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ def environment(endpoint):
     }
 
 
+@cache
 def _client(endpoint):
     import boto3
     from botocore.config import Config

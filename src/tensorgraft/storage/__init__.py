@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from tensorgraft.errors import InputError
 from tensorgraft.storage import local
 from tensorgraft.storage.source import Extent, Folder, Memory, Source
+from tensorgraft.storage.waiting import give_up_on
 
 __all__ = [
     "Extent",
@@ -19,6 +20,7 @@ __all__ = [
     "Source",
     "beside",
     "expect",
+    "give_up_on",
     "locate",
     "public",
     "scheme",

@@ -6,7 +6,9 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -14,13 +16,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from tensorgraft.errors import Error, InputError, OutputError
-from tensorgraft.storage import public, remote
+from tensorgraft.storage import give_up_on, public, remote
 from tensorgraft.storage.source import Folder, Source, changed
 
 RETRIES = 6
 MAX_COPY_BYTES = 5 * 1024**3  # the most that S3 copies in one request
 
 _PART_BYTES, _MAX_PARTS, _PARTS_AT_ONCE = 8 * 1024 * 1024, 10_000, 4
+_CHUNK_BYTES = 64 * 1024
 _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "gs": ("GOOGLE_BASE_URL",),
@@ -93,24 +96,33 @@ class Bucket:
         location = self.url(prefix).rstrip("/")
         return Folder(location, posixpath.basename(location), self.files(prefix), remote=True)
 
-    def put(self, key: str, chunks: Iterable[bytes | bytearray], size: int) -> None:
+    def put(self, key: str, chunks: Iterator[bytearray], size: int) -> None:
         """Stream an object in parts. It appears whole or not at all."""
+        part = max(_PART_BYTES, -(-size // _MAX_PARTS))
+        if size <= part:
+            data = b"".join(chunks)
+            with self.asking(key) as store:
+                store.put(key, data, use_multipart=False)
+            return
         failures: list[BaseException] = []
 
-        def watched() -> Iterator[bytes | bytearray]:
+        def draw() -> bytearray | None:
+            return context.run(lambda: next(chunks, None))
+
+        def drawn() -> Iterator[bytearray]:
+            # obstore calls this from inside its event loop, where an input could not be read.
             try:
-                yield from chunks
+                while (chunk := apart.submit(draw).result()) is not None:
+                    yield chunk
             except BaseException as error:
                 failures.append(error)
                 raise
 
-        part = max(_PART_BYTES, -(-size // _MAX_PARTS))
+        context = copy_context()
+        context.run(give_up_on, failures)
         try:
-            with self.asking(key) as store:
-                if size <= part:
-                    store.put(key, b"".join(watched()), use_multipart=False)
-                else:
-                    store.put(key, watched(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+            with ThreadPoolExecutor(1) as apart, self.asking(key) as store:
+                store.put(key, drawn(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
         except Error as error:
             raise failures[0] if failures else error from None
 
@@ -199,18 +211,18 @@ class Object(remote.RemoteFile):
         self.bucket, self.key, self._etag = bucket, entry["path"], entry["e_tag"]
         super().__init__(bucket.url(self.key), entry["size"], (self._etag or "").strip('"') or None)
 
-    def fetch(self, offset: int, size: int) -> bytes:
-        options = {"range": (offset, offset + size), "if_match": self._etag}
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        options = {"range": (offset, offset + len(buffer)), "if_match": self._etag}
         with self.bucket.asking(self.key) as store:
             reply = store.get(self.key, options={k: v for k, v in options.items() if v})
             # Not every store that speaks S3 heeds If-Match.
             found = Object(self.bucket, reply.meta)
             if found.size != self.size or (self.revision and found.revision != self.revision):
                 raise changed(self.location)
-            data: bytes = reply.bytes()
-        if len(data) != size:
-            raise InputError(f"{self.location} gave {len(data):,} bytes where {size:,} were asked")
-        return data
+            for chunk in reply.stream(min_chunk_size=_CHUNK_BYTES):
+                buffer[: len(chunk)], buffer = chunk, buffer[len(chunk) :]
+        if buffer:
+            raise InputError(f"the store gave fewer bytes of {self.location} than were asked for")
 
     def beside(self) -> Folder:
         return self.bucket.folder(posixpath.dirname(self.key))

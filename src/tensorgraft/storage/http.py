@@ -75,30 +75,35 @@ class HttpFile(remote.RemoteFile):
         super().__init__(location, version.size, revision, head)
         self._version = version
 
-    def fetch_from(self, url: str, offset: int, size: int, token: str | None = None) -> bytearray:
-        data = bytearray()
+    def fetch_from(
+        self, url: str, offset: int, buffer: memoryview, token: str | None = None
+    ) -> None:
+        done = 0
 
         def attempt() -> None:
-            start, wanted = offset + len(data), size - len(data)
-            with get(url, self.location, _range(start, wanted), token, self._target) as reply:
+            nonlocal done
+            start, size = offset + done, len(buffer) - done
+            if not size:  # the connection broke after its last byte
+                return
+            with get(url, self.location, _range(start, size), token, self._target) as reply:
                 self._target, (found, chunks) = reply.url, _ranged(reply, start, self.location)
                 if self._version.differs_from(found):
                     raise changed(self.location)
                 for chunk in chunks:
-                    data.extend(chunk[: size - len(data)])
-                    if len(data) == size and len(chunk) > wanted:
+                    count = min(len(chunk), len(buffer) - done)
+                    buffer[done : done + count] = chunk[:count]
+                    done += count
+                    if count < len(chunk):
                         break
-                    wanted -= len(chunk)
-            if len(data) < size:
+            if done < len(buffer):
                 raise _PassingError("its answer was cut short")
 
         try:
-            retried(attempt, self.location, lambda: len(data))
+            retried(attempt, self.location, lambda: done)
         except RefusedError as error:
             if error.status == 416:
                 raise changed(self.location) from None
             raise
-        return data
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in super().__getstate__().items() if key != "_target"}

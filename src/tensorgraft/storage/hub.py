@@ -94,11 +94,11 @@ class HubFile(http.HttpFile):
         super().__init__(f"{repository.location}/{path}", http.Version(size), repository.revision)
         self.repository, self.key = repository, path
 
-    def fetch(self, offset: int, size: int) -> bytearray:
+    def fetch(self, offset: int, buffer: memoryview) -> None:
         if _offline():
             raise InputError(f"{self.location} is not in the cache, and HF_HUB_OFFLINE is set")
         with _explained(self.repository):
-            return self.fetch_from(self.repository.address(self.key), offset, size, _token())
+            self.fetch_from(self.repository.address(self.key), offset, buffer, _token())
 
     def beside(self) -> Folder:
         return _beside(self.repository, self.key)

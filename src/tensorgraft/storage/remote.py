@@ -25,15 +25,13 @@ _FEWEST_SPOOLS, _MOST_SPOOLS, _SPOOL_BYTES = 4, 16, 1024**3
 class RemoteFile(Source):
     """A file that is read by requests. Its pickle holds no bytes and no credential."""
 
-    def __init__(
-        self, location: str, size: int, revision: str | None, head: windows.Data = b""
-    ) -> None:
+    def __init__(self, location: str, size: int, revision: str | None, head: bytes = b"") -> None:
         self.location, self.size, self.revision = location, size, revision
         self.windows = windows.Windows(size, self.fetch, head)
 
     @abstractmethod
-    def fetch(self, offset: int, size: int) -> windows.Data:
-        """Exactly these bytes of the version that was opened, retrying what may pass."""
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` from the version that was opened, retrying what may pass."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.check_range(offset, len(buffer))

@@ -36,9 +36,9 @@ class WebFile(http.HttpFile):
     def name(self) -> str:
         return unquote(super().name).rpartition("/")[2]
 
-    def fetch(self, offset: int, size: int) -> bytearray:
+    def fetch(self, offset: int, buffer: memoryview) -> None:
         try:
-            return self.fetch_from(self._path + self._query, offset, size)
+            self.fetch_from(self._path + self._query, offset, buffer)
         except http.RefusedError as error:
             if not self._withheld:
                 raise

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import mmap
 import operator
 import threading
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tensorgraft.storage import CONNECTIONS
+from tensorgraft.storage.waiting import wait_for
 
 WINDOW_BYTES = 4 * 1024 * 1024
 HEAD_BYTES = 16 * 1024  # the first read of a file, which holds many a whole header
@@ -29,14 +31,13 @@ _STALE_BYTES = 64 * WINDOW_BYTES  # a window left unread while this much is fetc
 # near and the waste stays within an allowance that grows with the bytes that are wanted.
 _FREE_GAP, _NEAR_GAP, _ALLOWANCE, _WASTE = 512, 256 * 1024, 256 * 1024, 0.04
 
-Data = bytes | bytearray
-Fetch = Callable[[int, int], Data]  # of an offset and a size
+Fetch = Callable[[int, memoryview], None]  # fills a buffer from an offset
 
 
 @dataclass(eq=False)
 class _Request:
     done: threading.Event = field(default_factory=threading.Event)
-    result: Data | BaseException = b""
+    result: bytes | memoryview | BaseException = b""
 
 
 @dataclass(eq=False, slots=True)
@@ -62,7 +63,7 @@ _DROPPED = _Request()
 class Windows:
     """The windows of one file, in order, none overlapping."""
 
-    def __init__(self, size: int, fetch: Fetch, head: Data = b"") -> None:
+    def __init__(self, size: int, fetch: Fetch, head: bytes = b"") -> None:
         self.size, self.fetch = size, fetch
         self.all: list[_Window] = []
         if head:
@@ -78,12 +79,9 @@ class Windows:
         while buffer:
             with _pool.lock:
                 window = self._window_for(offset, len(buffer))
-                ours = window.request is None
-                request = window.request or _pool.admit(window)
+                request = window.request or _pool.start(window)
                 _pool.start_after(window)
-            if ours:
-                _pool.load(window, request)
-            request.done.wait()
+            wait_for(request.done)
             if isinstance(request.result, BaseException):
                 raise request.result
             count, skip = min(len(buffer), window.stop - offset), offset - window.start
@@ -185,7 +183,7 @@ class _Shelf:
 
 
 class _Pool:
-    """The windows that hold bytes. All but `load` is called with the lock held."""
+    """The windows that hold bytes. It is called with the lock held."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -215,25 +213,27 @@ class _Pool:
             if self.running >= CONNECTIONS or self.ahead.size >= _AHEAD_BYTES:
                 return
             if later.request is None:
-                self.running += 1
-                job = (later, self.admit(later))
-                # A daemon, so that a request that is waiting to be retried never delays an exit.
-                threading.Thread(target=self._load_early, args=job, daemon=True).start()
+                self.start(later)
 
-    def load(self, window: _Window, request: _Request) -> None:
+    def start(self, window: _Window) -> _Request:
+        request = self.admit(window)
+        # A daemon, so that a request that is waiting to be retried never delays an exit.
+        threading.Thread(target=self._load, args=(window, request), daemon=True).start()
+        self.running += 1
+        return request
+
+    def _load(self, window: _Window, request: _Request) -> None:
         try:
-            request.result = window.file.fetch(window.start, window.stop - window.start)
+            buffer = _allocate(window.stop - window.start)
+            window.file.fetch(window.start, buffer)
+            request.result = buffer
         except BaseException as error:  # raised by every reader that waits for this request
             request.result = error
-            with self.lock:
-                self._drop(window)
-        finally:
-            request.done.set()
-
-    def _load_early(self, window: _Window, request: _Request) -> None:
-        self.load(window, request)
         with self.lock:
             self.running -= 1
+            if isinstance(request.result, BaseException):
+                self._drop(window)
+        request.done.set()
 
     def _drop(self, window: _Window) -> None:
         if window.request is not _DROPPED:
@@ -241,6 +241,11 @@ class _Pool:
             self.kept.take(window)
             window.file.remove(window)
             window.request, window.following = _DROPPED, None
+
+
+def _allocate(size: int) -> memoryview:
+    # malloc would keep freed buffers for each thread apart, which tripled the peak memory.
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > 2**17 else bytearray(size))
 
 
 def _after(window: _Window) -> Iterator[_Window]:

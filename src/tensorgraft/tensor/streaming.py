@@ -52,7 +52,7 @@ def copied(extents: Iterable[Extent]) -> Iterator[memoryview]:
 
 def computed(tensor: Tensor, blocks: Iterable[Box]) -> Iterator[memoryview]:
     """The bytes of some boxes."""
-    return (memory.as_bytes(tensor.read(box)) for box in blocks)
+    return (chunk for box in blocks for chunk in memory.as_chunks(tensor.read(box)))
 
 
 def chunks(tensor: Tensor) -> Iterator[memoryview]:

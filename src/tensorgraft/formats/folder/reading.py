@@ -22,6 +22,7 @@ from tensorgraft.text import some
 
 CONFIG = "config.json"
 MAX_JSON_BYTES = 200_000_000
+MAX_TENSORS = 1_000_000
 
 _READABLE = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz")
 # What to ask a web server for, since it cannot say what a folder holds.
@@ -131,6 +132,10 @@ def _indexed(folder: Folder, index: Source, options: ReadOptions) -> Shards:
     if not weight_map or not isinstance(weight_map, dict):
         fault = "an empty weight_map" if weight_map == {} else "no weight_map"
         raise FormatError(f"{index.location} has {fault}, so it is not the index of a model")
+    if len(weight_map) > MAX_TENSORS:
+        raise FormatError(
+            f"{index.location} names {len(weight_map):,} tensors; the limit is {MAX_TENSORS:,}"
+        )
     if not all(isinstance(shard, str) for shard in weight_map.values()):
         raise FormatError(f"the weight_map of {index.location} must give file names")
     plain = {
