@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tensorgraft.families.modules import LOADED_NAMES
+
 # Any other way to initialise an adapter also changed the base that it was trained on.
 SAFE_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -16,7 +18,8 @@ KNOWN_SETTINGS = frozenset(
         *("layers_to_transform", "layers_pattern", "modules_to_tie", "target_modules_to_tie"),
         *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
         *("base_model_name_or_path", "revision", "runtime_config", "merge_weights"),
-        *("megatron_core", "qalora_group_size", "eva_config"),
+        *("megatron_core", "qalora_group_size"),
+        *("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
     }
 )
 
@@ -26,17 +29,10 @@ LAST_SWAPPED = (0, 19, 0)
 # Applied in order to an adapter's name and to a base's, these give both the same spelling.
 # transformers renames tensors as it loads them, and an adapter has the names in memory.
 RESPELLINGS = (
-    (r"\.block_sparse_moe\.", ".mlp."),
+    *dict.fromkeys(rule for rules in LOADED_NAMES.values() for rule in rules),
     (r"(\.experts(\.\d+)?)\.w1\.", r"\1.gate_proj."),
     (r"(\.experts(\.\d+)?)\.w3\.", r"\1.up_proj."),
     (r"(\.experts(\.\d+)?)\.w2\.", r"\1.down_proj."),
-    (r"\bencoder\.layer\.", "layers."),
-    (r"\battention\.attention\.(?:(q)uery|(k)ey|(v)alue)\.", r"attention.\1\2\3_proj."),
-    (r"\battention\.output\.dense\.", "attention.o_proj."),
-    (r"\bintermediate\.dense\.", "mlp.fc1."),
-    (r"\boutput\.dense\.", "mlp.fc2."),
-    (r"\bLayerNorm\.gamma$", "LayerNorm.weight"),
-    (r"\bLayerNorm\.beta$", "LayerNorm.bias"),
     (r"\bvision_model\.", ""),
 )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.deferred import Array, np
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, FormatError, refuse
+from tensorgraft.families.precision import CONFIG_KEYS, main_dtype
 from tensorgraft.families.quantised import Group
 from tensorgraft.jsontext import parse_object
 from tensorgraft.tensor import Tensor, casting
@@ -102,15 +102,12 @@ def _decoded(checkpoint: Checkpoint, wanted: DType | None) -> dict[Tensor, Tenso
 
 def _usual_dtype(checkpoint: Checkpoint) -> DType:
     """The config's dtype, or else that of most values that are not quantised."""
-    for key in ("dtype", "torch_dtype"):
+    for key in CONFIG_KEYS:
         with suppress(EditError):
             if (stated := DType.parse((checkpoint.config or {}).get(key))) in casting.TARGETS:
                 return stated
-    sizes: Counter[DType] = Counter()
-    for name, tensor in checkpoint.items():
-        if tensor.dtype in casting.TARGETS and name not in checkpoint.groups:
-            sizes[tensor.dtype] += tensor.size
-    return max(sizes, key=sizes.__getitem__, default=DType.F32)
+    plain = (tensor for name, tensor in checkpoint.items() if name not in checkpoint.groups)
+    return main_dtype((t.dtype, t.size) for t in plain if t.dtype in casting.TARGETS) or DType.F32
 
 
 def _sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

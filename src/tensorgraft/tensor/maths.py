@@ -19,6 +19,7 @@ from tensorgraft.tensor.casting import widen
 # A product is worked out in whole tiles of this many rows, columns and terms, whatever box is
 # asked for, so that no result depends on the block size or the number of threads.
 _ROWS, _COLUMNS, _TERMS = 32, 2048, 512
+_PADDING = 8
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
@@ -85,17 +86,30 @@ class Product(Tensor):
         # Each block reads the right factor again, which matters once that has many rows.
         return self.inputs[0].shape[-1] > 4 * _ROWS
 
-    def read(self, box: Box) -> Array:
-        left, right = self.inputs
+    def within(self, box: Box) -> Product:
+        """This product of matrices, for many reads inside one box. Thin factors are read now."""
+        (left, right), (rows, columns, terms) = self.inputs, self._tiled(box)
+        if not 0 < len(terms) * (len(rows) + len(columns)) <= _TERMS * _COLUMNS:
+            return self
+        return Product(_Held(left, (rows, terms)), _Held(right, (terms, columns)))
+
+    def _tiled(self, box: Box) -> tuple[range, range, range]:
         rows = _whole_tiles(box[-2], _ROWS, self.shape[-2])
         columns = _whole_tiles(box[-1], _COLUMNS, self.shape[-1])
-        terms = range(left.shape[-1])
+        return rows, columns, range(self.inputs[0].shape[-1])
+
+    def read(self, box: Box) -> Array:
+        (left, right), (rows, columns, terms) = self.inputs, self._tiled(box)
         allocate = np.empty if terms else np.zeros
-        values = allocate((*boxes.shape_of(box[:-2]), len(rows), len(columns)))
+        # Rows a power of two apart evict one another from the cache, which halves BLAS's speed.
+        values = allocate((*boxes.shape_of(box[:-2]), len(rows), len(columns) + _PADDING))
+        values = values[..., : len(columns)]
+        # With few terms, one read of the right factor serves many tiles.
+        width = _COLUMNS * max(1, _TERMS // max(1, len(terms)))
         with single_threaded_blas(), np.errstate(all="ignore"):
             for index in np.ndindex(values.shape[:-2]):
                 at = tuple(part[i : i + 1] for part, i in zip(box, index, strict=False))
-                for across in _tiles(len(columns), _COLUMNS):
+                for across in _tiles(len(columns), width):
                     for along in _tiles(len(terms), _TERMS):
                         factor = _matrix(right, at, terms[along], columns[across])
                         for band in _tiles(len(rows), 32 * _ROWS):
@@ -105,12 +119,26 @@ class Product(Tensor):
         return values[..., top : top + len(box[-2]), side : side + len(box[-1])]
 
 
+class _Held(Tensor):
+    """A tensor of which one box is in memory, and nothing else is asked for."""
+
+    dtype = DType.F64
+
+    def __init__(self, tensor: Tensor, box: Box) -> None:
+        self.shape, self.box, self.values = tensor.shape, box, widen(tensor.read(box))
+
+    def read(self, box: Box) -> Array:
+        parts = zip(box, self.box, strict=True)
+        return self.values[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in parts)]
+
+
 def _multiply(left: Array, right: Array, into: Array, accumulate: bool) -> None:
-    for down in _tiles(len(left), _ROWS):
-        if accumulate:
-            into[down] += left[down] @ right
-        else:
-            np.matmul(left[down], right, out=into[down])
+    for across in _tiles(right.shape[1], _COLUMNS):
+        for down in _tiles(len(left), _ROWS):
+            if accumulate:
+                into[down, across] += left[down] @ right[:, across]
+            else:
+                np.matmul(left[down], right[:, across], out=into[down, across])
 
 
 def _matrix(tensor: Tensor, at: Box, rows: range, columns: range) -> Array:

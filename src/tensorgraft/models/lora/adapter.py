@@ -70,9 +70,11 @@ class Adapter:
 
     def parameter(self, pair: Pair) -> str | None:
         """The parameter that `target_parameters` names in the pair's module."""
-        targets = self.settings.values.get("target_parameters", ())
-        found = sorted({f"{pair.module}.{target.rpartition('.')[2]}" for target in targets})
-        return next((n for n in found if self.settings.names("target_parameters", n)), None)
+        for target in self.settings.values.get("target_parameters", ()):
+            module, _, leaf = target.rpartition(".")
+            if f".{pair.module}".endswith(f".{module}") or target == "weight":
+                return f"{pair.module}.{leaf}"
+        return None
 
     def delta(self, pair: Pair) -> Delta:
         """A linear layer's, an embedding's or a convolution's pair, as two matrices."""

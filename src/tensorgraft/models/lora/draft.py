@@ -10,15 +10,14 @@ from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.errors import EditError
 from tensorgraft.models.lora.merged import Rounding
 from tensorgraft.models.lora.names import Base
-from tensorgraft.tensor import Tensor, streaming
+from tensorgraft.tensor import Tensor
+from tensorgraft.tensor.equality import is_copy
 from tensorgraft.text import did_you_mean
 
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors are equal. They are read unless they are one, or differ in form."""
-    if one is other or (one.dtype, one.shape) != (other.dtype, other.shape):
-        return one is other
-    return len({streaming.digest(streaming.chunks(tensor)) for tensor in (one, other)}) == 1
+    """Whether two tensors are equal. Unless they are one, they are read up to a difference."""
+    return one is other or (one.dtype == other.dtype and is_copy(one, other))
 
 
 class Draft:

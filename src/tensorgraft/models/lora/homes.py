@@ -35,9 +35,9 @@ def home_of(base: Base, module: str, projection: str) -> Home | None:
         shape = shape_of(names[0], 2)
         return Home(names, shape and (len(names), *shape))
     fused, own = whole("gate_up_proj"), whole(f"{projection}_proj")
-    if (name := own or (projection != "down" and fused)) in (None, False):
+    name = own if own or projection == "down" else fused
+    if name is None:
         return None
-    assert isinstance(name, str)
     # Either tensor may be square, but together they tell which way round they lie.
     both, down = shape_of(fused), shape_of(whole("down_proj"))
     transposed = bool(both and down and both[1:] == (down[2], 2 * down[1]))

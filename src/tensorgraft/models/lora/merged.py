@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorgraft.deferred import Array, np
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, Findings
-from tensorgraft.tensor import Tensor, boxes, casting, work
+from tensorgraft.tensor import Tensor, boxes, casting, memory, work
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.maths import Mapped, Product, single_threaded_blas
 from tensorgraft.tensor.views import transpose
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 WARN_AT = 0.1  # the share of the delta whose loss is worth a warning
 
+# The arithmetic on this many elements stays in the cache.
+_BAND = 128 * 2048
+# Of a larger matrix, rounding is measured on one row in seven: all would slow a merge by a fifth.
+_MEASURED_WHOLE, _SAMPLE = 2**21, 7
 # Norms are summed in tiles of this size, so that they do not depend on the block size.
 _NORM_ROWS, _NORM_COLUMNS = 64, 2048
 
@@ -44,45 +48,49 @@ class Merged(Tensor):
 
     def __init__(self, weight: Tensor, delta: Delta, transposed: bool, to: Rounding) -> None:
         a, b = delta.a, Mapped(partial(_times, delta.scale), [delta.b])
-        product = Product(transpose(a), transpose(b)) if transposed else Product(b, a)
-        self.inputs = (weight, product, *([] if delta.magnitude is None else [delta.magnitude]))
+        self.product = Product(transpose(a), transpose(b)) if transposed else Product(b, a)
+        self.inputs = (weight, self.product, *filter(None, [delta.magnitude]))
         self.dtype, self.shape, self.to, self.transposed = to.dtype, weight.shape, to, transposed
 
     @property
     def footprint(self) -> int:
         return super().footprint + 24
 
+    @property
+    def scattered(self) -> bool:
+        return True  # each block reads one factor again
+
     def read(self, box: Box) -> Array:
-        weight, product, *magnitude = self.inputs
-        wide = DType.F64 if self.dtype is DType.F64 else DType.F32
+        old, product = self.inputs[0].read(box), self.product.within(box)
+        new = np.empty(old.shape, self.dtype.numpy)
         with np.errstate(all="ignore"), single_threaded_blas():
-            old = casting.widen(weight.read(box), wide)
-            delta = product.read(box)
-            if magnitude:
-                outputs = boxes.slices(box)[self.transposed]
-                gains = self._gains[outputs] if self.transposed else self._gains[outputs, None]
-                delta = (old + delta) * gains - old
-            delta = delta.astype(wide.numpy)
-            new, too_large = casting.convert(old + delta, self.dtype)
-            if too_large and not self.to.clamp:
-                raise EditError(
-                    f"merging makes values of {self.to.name!r} too large for {self.dtype}"
-                    "\n  use --clamp to limit them, or a wider --dtype"
-                )
-            work.tally("clamped", too_large)
-            self._tally(casting.widen(new, wide) - old, delta)
+            for inner in boxes.cover(old.shape, _BAND):
+                at = boxes.slices(inner)
+                band = (box[0][at[0]], box[1][at[1]])
+                memory.copy_into(new[at], self._sum(old[at], product.read(band), band))
         return new
 
-    def _tally(self, change: Array, delta: Array) -> None:
-        energy = float(np.vdot(delta, delta))
-        if not math.isfinite(energy) and not np.isfinite(delta).all():
+    def _sum(self, old: Array, delta: Array, box: Box) -> Array:
+        wide = DType.F32 if self.dtype.itemsize == 2 else DType.F64
+        if len(self.inputs) == 3:
+            gains = self._gains[boxes.slices(box)[self.transposed]]
+            weight = casting.widen(old)
+            delta = (weight + delta) * (gains if self.transposed else gains[:, None]) - weight
+        delta = delta.astype(wide.numpy)
+        if not math.isfinite(np.vdot(delta, delta)) and not np.isfinite(delta).all():
             raise EditError(f"the adapter's delta for {self.to.name!r} holds NaN or infinity")
-        work.tally("merged", delta.size)
-        work.tally("merged_unchanged", int(np.count_nonzero(change == 0)))
-        change -= delta
-        if math.isfinite(energy + (lost := float(np.vdot(change, change)))):
-            work.tally("delta_squares", energy)
-            work.tally("lost_squares", lost)
+        step = _SAMPLE if self.size > _MEASURED_WHOLE else 1
+        rows = slice(-box[0].start % step, None, step)
+        wanted, old = delta[rows].copy(), casting.widen(old, wide)
+        new, too_large = casting.convert(np.add(delta, old, out=delta), self.dtype)
+        if too_large and not self.to.clamp:
+            raise EditError(
+                f"merging makes values of {self.to.name!r} too large for {self.dtype}"
+                "\n  use --clamp to limit them, or a wider --dtype"
+            )
+        work.tally("clamped", too_large)
+        _tally(casting.widen(new[rows], wide) - old[rows], wanted, step)
+        return new
 
     @cached_property
     def _gains(self) -> Array:
@@ -98,6 +106,16 @@ class Merged(Tensor):
         lengths = casting.widen(magnitude.read(boxes.whole(magnitude.shape)))
         gains: Array = lengths / np.sqrt(np.where(squares == 0, 1, squares))
         return gains
+
+
+def _tally(change: Array, delta: Array, weight: int) -> None:
+    work.tally("merged", weight * delta.size)
+    work.tally("merged_unchanged", weight * int(np.count_nonzero(change == 0)))
+    error = change - delta
+    squares, lost = float(np.vdot(delta, delta)), float(np.vdot(error, error))
+    if math.isfinite(squares + lost):
+        work.tally("delta_squares", weight * squares)
+        work.tally("lost_squares", weight * lost)
 
 
 def _times(scale: float, values: Array) -> Array:

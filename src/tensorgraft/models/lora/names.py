@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -89,8 +88,8 @@ class Base:
         return None
 
     @cached_property
-    def _by_spelling(self) -> dict[str, Collection[str]]:
-        found: dict[str, Any] = {}
+    def _by_spelling(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
         for name, stored in self.names.items():
             found.setdefault(self._respelt(name), set()).add(stored)
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import EditError, refuse
@@ -122,10 +122,12 @@ class _Builder:
             _check_uniform(deltas)
             shape = (len(deltas), *shape)
         home = home_of(self.base, module, projection)
-        if home and (home.shape or (len(home.names), *shape[1:])) != shape:
-            if home.shape or not home.stacked:
-                has = list(home.shape or [len(home.names)])
-                raise EditError(f"its cubes are for {list(shape)}, but the base has {has}")
+        if home and home.shape not in (None, shape):
+            raise EditError(
+                f"its cubes are for {list(shape)}, but the base has {list(home.shape or ())}"
+            )
+        if home and not home.stacked and len(home.names) != shape[0]:
+            raise EditError(f"it has {shape[0]} experts, but the base has {len(home.names)}")
         storage = home and storage_of(self.base.checkpoint, home.names[0])
         settings = self.adapter.settings
         dropout = settings.values.get("lora_dropout")
