@@ -46,7 +46,8 @@ def render(report: Diff, limit: int) -> None:
         by_status.setdefault(status, []).append(name)
     measured = [c for c in report.changed if report.status[c.name] in ("edited", "cast")]
     heading = ["max abs", "rel L2", "cosine", "rows"]
-    for title, changes in (("changed", measured), ("within tolerance", report.close)):
+    moved = [c for c in measured if c.l2 or not c.cast]  # a wider dtype moves no value
+    for title, changes in (("changed", moved), ("within tolerance", report.close)):
         _list(
             title, [_numbers(c) for c in sorted(changes, key=_size, reverse=True)], limit, heading
         )

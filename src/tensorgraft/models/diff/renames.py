@@ -67,8 +67,9 @@ def _with_like_norms(group: Group, sums: Mapping[str, Sums | None]) -> Group:
 
     def norm(name: str, side: int) -> str | None:
         found = sums.get(name)
-        known = found and found.dd and not found.non_finite
-        return f"{(found.aa, found.bb)[side]:.8e}" if found and known else None
+        if found is None or not found.dd or found.non_finite:
+            return None
+        return f"{(found.aa, found.bb)[side]:.8e}"
 
     def possible(own: dict[str, str | None], others: set[str | None]) -> list[str]:
         return [name for name, x in own.items() if x is None or x in others or None in others]
