@@ -12,6 +12,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from tensorgraft.errors import Error
+from tensorgraft.storage import give_up_on
 from tensorgraft.text import parse_size
 
 Item = TypeVar("Item")
@@ -117,6 +118,7 @@ def each(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Resu
 
     def work() -> None:
         _limits.set(Limits(1, outer.share, outer.progress))
+        give_up_on(failures)
         try:
             while not failures:
                 with lock:
