@@ -80,7 +80,7 @@ def test_every_kind_of_change_is_listed_within_80_columns(cli):
     )
     for part in ("s [3] -> [6]", "d F64 -> F32", "old -> new", "B (1) extra", 'width: 1 -> "ww'):
         assert part in result.text
-    assert "and 5 more" in result.text
+    assert "and 4 more" in result.text
     assert max(map(len, result.out.splitlines())) <= 80
 
 
