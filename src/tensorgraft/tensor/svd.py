@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 _BAND = 512
 _SPARE_VECTORS = 16
 # Iterating stops once a round has taken less than this share off the squared error.
-_LEAST_GAIN = 0.005
+_LEAST_GAIN = 0.015
 _MAX_ROUNDS = 12
 # Values within this many powers of two of 1 can be squared and summed in float32.
 _SAFE_EXPONENT = 24
@@ -112,12 +112,15 @@ def _iterated(matrix: Array, rank: int, energy: float) -> tuple[Array, Array]:
     """The leading right singular vectors, by randomised subspace iteration, and their images."""
     shape = (len(matrix), rank + _SPARE_VECTORS)
     image = np.random.default_rng(0).random(shape, matrix.dtype) - 0.5
-    captured = 0.0
+    basis, shift, captured = np.zeros(1, matrix.dtype), 0.0, 0.0
     for _ in range(_MAX_ROUNDS):
-        basis = np.linalg.qr(_product(matrix.T, image))[0]
+        basis = np.linalg.qr(_product(matrix.T, image) - shift * basis)[0]
         image = _product(matrix, basis)
         gram = _gram(image)
-        before, captured = captured, float(np.linalg.eigvalsh(gram)[-rank:].sum())
+        energies = np.linalg.eigvalsh(gram)
+        # Centring the unwanted eigenvalues on zero makes them fade about twice as fast.
+        shift = float(energies[0]) / 2
+        before, captured = captured, float(energies[-rank:].sum())
         if before and captured - before <= max(_LEAST_GAIN * (energy - captured), 1e-7 * energy):
             break
     rotation = _leading(gram, rank).astype(matrix.dtype)
@@ -137,9 +140,10 @@ def _gram(values: Array) -> Array:
 
 
 def _product(left: Array, right: Array) -> Array:
-    result = np.empty((len(left), right.shape[1]), left.dtype)
-    _by_bands(left, lambda band: np.matmul(left[band], right, out=result[band]))
-    return result
+    # Worked out transposed, which OpenBLAS does faster when `right` is thin.
+    result = np.empty((right.shape[1], len(left)), left.dtype)
+    _by_bands(left, lambda band: np.matmul(right.T, left[band].T, out=result[:, band]))
+    return result.T
 
 
 def _subtract(matrix: Array, left: Array, right: Array) -> float:
