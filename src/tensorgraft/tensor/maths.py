@@ -170,11 +170,19 @@ def _controller() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+def _hand_over() -> None:
+    """threadpoolctl ignores all but the thread that last set a limit, until it is told not to."""
+    from threadpoolctl import OpenBLASController
+
+    OpenBLASController.clear_controlling_thread(force=True)
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keep BLAS to the calling thread: its own threads would change how sums are rounded."""
     with _Blas.lock:
         if _Blas.users == 0:
+            _hand_over()
             _Blas.limiter = _controller().limit(limits=1)
         _Blas.users += 1
     try:
@@ -183,4 +191,6 @@ def single_threaded_blas() -> Iterator[None]:
         with _Blas.lock:
             _Blas.users -= 1
             if _Blas.users == 0:
+                _hand_over()
                 _Blas.limiter.restore_original_limits()
+                _hand_over()
