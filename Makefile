@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+# One test process for each core, so each keeps its maths to one thread.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest -n auto
 
 .PHONY: demo test quick lint bench fuzz faults release-check clean
 
@@ -8,10 +10,10 @@ demo: .venv/package  ## Install the package alone, and run real commands on a ge
 	@bash examples/demo.sh
 
 test: .venv/dev .venv/programs  ## All tests, against outside oracles and real models
-	pytest -n auto --dist loadfile
+	$(PYTEST) --dist loadfile
 
 quick: .venv/dev  ## The tests that need no download, server, browser or cluster
-	pytest -n auto --dist loadfile -m "not slow"
+	$(PYTEST) --dist loadfile -m "not slow"
 
 lint: .venv/dev
 	ruff check .
@@ -27,7 +29,7 @@ fuzz: .venv/dev  ## Five minutes for each parser
 	python -m fuzz --seconds 300
 
 faults: .venv/dev  ## SIGKILL at 200 random moments, and the other faults of a write
-	KILLS=200 pytest -n auto tests/engine/test_kills.py tests/engine/test_publishing.py
+	KILLS=200 $(PYTEST) tests/engine/test_kills.py tests/engine/test_publishing.py
 
 release-check: .venv/dev  ## Build, install into clean venvs, and run the main job without torch
 	bash .ci/release-check
