@@ -1,6 +1,9 @@
-"""Reading from an S3 server. gs:// and az:// share all but the client, and are only parsed."""
+"""Reading from an S3 server. gs:// and az:// share all but the client."""
 
+import json
+import os
 import pickle
+from email.utils import formatdate
 
 import pytest
 from support.s3 import KEY, SECRET
@@ -112,6 +115,30 @@ def test_a_store_that_ignores_range_or_if_match_is_noticed(fake, large):
     fake.meddle = lambda request, reply: Reply(200, reply.headers, large)
     with pytest.raises(InputError, match="ignores requests for a range"):
         tg.open("s3://models/m.safetensors")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_other_clients_read_ranges_from_an_endpoint(server, large, arrays, monkeypatch, scheme):
+    for name in [name for name in os.environ if name.startswith(("GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+    account = dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
+    account |= {"gcs_base_url": server.address, "disable_oauth": True}
+    settings = {
+        "GOOGLE_BASE_URL": server.address,
+        "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account),
+        "GOOGLE_SKIP_SIGNATURE": "true",
+        "AZURE_STORAGE_ENDPOINT": server.address,
+        "AZURE_STORAGE_ACCOUNT_NAME": "dummy",
+        "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk=",
+        "HTTPS_PROXY": server.address,  # should a client pass over its endpoint
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    server.put("models/m.safetensors", large)
+    date = {"Last-Modified": formatdate(0, usegmt=True)}
+    server.meddle = lambda request, reply: reply.headers.update(date)
+    assert (tg.open(f"{scheme}://models/m.safetensors")["w.1"].numpy() == arrays["w.1"]).all()
+    assert server.sent < 1.05 * arrays["w.1"].nbytes
 
 
 def test_a_store_that_is_down_is_unreachable(fake, cli):
