@@ -63,7 +63,7 @@ def from_module(module: torch.nn.Module | Mapping[str, Any]) -> Checkpoint:
     shared: dict[Hashable, Tensor] = {}
     tensors = {n: shared.setdefault(identity(value), Live(value, n)) for n, value in found.items()}
     return Checkpoint.opened(
-        Input(f"<module at {id(tensors):#x}>", f"<{type(module).__name__}>", "memory"),
+        Input.in_memory(f"<{type(module).__name__}>"),
         tensors,
         trainable={
             name: value.requires_grad
@@ -149,8 +149,8 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     """The values, on the CPU and in memory of their own."""
     values = torch.empty(tensor.grid, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
     if tensor.size:
-        flat = values.reshape(-1).view(torch.uint8).numpy()
-        array: Array = flat.view(tensor.dtype.numpy).reshape(tensor.grid)
+        flat: Any = values.reshape(-1).view(torch.uint8).numpy()
+        array = flat.view(tensor.dtype.numpy).reshape(tensor.grid)
         for box in tensor.blocks():
             memory.copy_into(array[(*boxes.slices(box), ...)], tensor.read(box))
     return values

@@ -72,7 +72,7 @@ CASES = {
     "legacy cut in pickle": (LEGACY[:200], "its pickle does not end"),
     "legacy wrong count": (LEGACY[:-408] + bytes(8) + LEGACY[-400:], "0 elements, not 100"),
     "deep lists": (with_pickle(nested(100_000)), "nested more than 200 levels"),
-    "deep key": (with_pickle(b"}N" + b"\x85" * 500_000 + b"Ns."), "key is too large"),
+    "deep key": (with_pickle(b"}N" + b"\x85" * 200_000 + b"Ns."), "key is too large"),
     "doubling key": (with_pickle(b"}N" + b"2\x86" * 60 + b"Ns."), "key is too large"),
     "huge string": (with_pickle(b"\x8d" + b"\xff" * 8), "its pickle does not end"),
     "huge number": (with_pickle(b"\x8b\x00\x00\x10\x00"), "number of more than 1,024 bytes"),

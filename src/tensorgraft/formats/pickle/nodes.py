@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,24 +53,32 @@ class Persistent:
 
 
 CONTAINERS = frozenset({dict, list, tuple, Call, Persistent})
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, Global})
 ORDERED_DICT = Global("collections", "OrderedDict")
 
 
 def children(value: Any) -> Iterable[Any]:
     """All that a container refers to, in the order in which it is pickled."""
     if isinstance(value, dict):
-        return (part for pair in value.items() for part in pair)
+        return itertools.chain.from_iterable(value.items())
     if isinstance(value, Call):
         return (value.function, value.arguments, *value.items, *children(value.pairs), value.state)
     return (value.id,) if isinstance(value, Persistent) else value
 
 
+def is_flat(value: Any) -> bool:
+    """Whether it is plain data too small to be worth a visit: a value, or a few in a sequence."""
+    if type(value) in (tuple, list):
+        return len(value) <= 8 and _PLAIN.issuperset(map(type, value))
+    return type(value) in _PLAIN
+
+
 def walk(tree: Any) -> Iterator[tuple[Any, int]]:
-    """Each container once and every other value, with its depth, depth first."""
+    """Each container once, and each value that a hook made, with its depth, depth first."""
     seen: set[int] = set()
     stack = [iter((tree,))]
     while stack:
-        for value in stack[-1]:
+        for value in itertools.filterfalse(is_flat, stack[-1]):
             if type(value) not in CONTAINERS:
                 yield value, len(stack)
             elif value and id(value) not in seen:
@@ -81,13 +90,31 @@ def walk(tree: Any) -> Iterator[tuple[Any, int]]:
             stack.pop()
 
 
+@dataclass(slots=True, eq=False)
+class _ByPosition(Mapping[Any, Any]):
+    """A sequence as a mapping, without the memory of a dict."""
+
+    sequence: Sequence[Any]
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int or not 0 <= index < len(self.sequence):
+            raise KeyError(index)
+        return self.sequence[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self.sequence)))
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+
 def members(value: Any) -> Mapping[Any, Any]:
     """The items of a dict or of any of its subclasses, or a sequence's by position."""
     if isinstance(value, dict):
         return value
     if isinstance(value, Call):
         return value.pairs
-    return dict(enumerate(value)) if isinstance(value, (list, tuple)) else {}
+    return _ByPosition(value) if isinstance(value, (list, tuple)) else {}
 
 
 def attributes(value: Any) -> Mapping[Any, Any]:

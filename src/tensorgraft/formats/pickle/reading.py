@@ -22,6 +22,8 @@ MAX_KEY_PARTS = 64
 MAX_KEY_LENGTH = 10_000
 MAX_NAME_LENGTH = 1024
 
+_OBJECT_BYTES = 100  # roughly
+
 Hook = Callable[[Any], Any]
 
 
@@ -68,9 +70,10 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: list[Any] = []
+        self.objects = 0
 
     def run(self) -> Any:
-        data, push, objects = self.data, self.stack.append, 0
+        data, push = self.data, self.stack.append
         for _ in range(MAX_STEPS):
             if self.position >= len(data):
                 raise EOFError
@@ -87,9 +90,14 @@ class _Machine:
                 result = action(self, number)
             if result is not _NOTHING:
                 push(result)
-            if made and (objects := objects + made) > MAX_OBJECTS:
-                raise Invalid(f"has a pickle of more than {MAX_OBJECTS:,} objects, the limit")
+            if made:
+                self.count(made)
         raise Invalid(f"has a pickle of more than {MAX_STEPS:,} steps, the limit")
+
+    def count(self, objects: int) -> None:
+        self.objects += objects
+        if self.objects > MAX_OBJECTS:
+            raise Invalid(f"has a pickle of more than {MAX_OBJECTS:,} objects, the limit")
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
@@ -104,15 +112,17 @@ class _Machine:
         return self.take(end + 1 - self.position)[:-1].decode()
 
     def text(self, size: int) -> str:
-        return self.take(size).decode(errors="surrogatepass")
+        data = self.take(size)
+        if not data.isascii():  # each character may take four bytes of memory
+            self.count(4 * size // _OBJECT_BYTES)
+        return data.decode(errors="surrogatepass")
 
     def old_text(self, size: int) -> str | bytes:
         """A string of Python 2, which may be either."""
-        data = self.take(size)
         try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return data
+            return self.text(size)
+        except UnicodeDecodeError as error:
+            return error.object
 
     def long(self, size: int) -> int:
         if size > MAX_NUMBER_BYTES:

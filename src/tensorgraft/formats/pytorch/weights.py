@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorgraft.errors import FormatError, InputError
-from tensorgraft.formats.pickle.nodes import CONTAINERS, Call, attributes, label, members
+from tensorgraft.formats.pickle.nodes import CONTAINERS, Call, attributes, is_flat, label, members
 from tensorgraft.formats.pickle.reading import MAX_DEPTH
 from tensorgraft.formats.pytorch.tensors import Saved
 from tensorgraft.text import counted, did_you_mean, some
@@ -99,9 +99,10 @@ def _default_root(tree: Any, sets: list[Path], location: str) -> Path:
             f"\n  choose one with --root NAME, or as PATH::NAME"
         )
     # What would not count beside real weights is taken where there is nothing else.
-    for path in [*((key,) for key in _USUAL_ROOTS if key in top), (), *((key,) for key in top)]:
+    usual = [(key,) for key in _USUAL_ROOTS if key in top]
+    for path in itertools.chain(usual, [()], ((key,) for key in itertools.islice(top, 1000))):
         value = top[path[0]] if path else tree
-        if type(value) is Saved or _direct(value):
+        if Saved in map(type, itertools.chain([value], members(value).values())):
             return path
     held = f"; it holds {some(map(label, top), 8)}" if top and is_dict(tree) else ""
     raise InputError(f"{location} holds no tensors that can be read as weights{held}")
@@ -123,10 +124,6 @@ def _resolve(value: Any, text: str) -> Path | None:
     return None
 
 
-def _direct(value: Any) -> dict[Any, Saved]:
-    return {key: item for key, item in members(value).items() if type(item) is Saved}
-
-
 def _is_weight_set(value: Any) -> bool:
     """A loss or the state of a random generator does not make a set of weights."""
     return is_module(value) or (
@@ -144,7 +141,7 @@ def _weight_sets(value: Any, path: Path, seen: set[int]) -> Iterator[Path]:
         yield path
     if (not is_set or not path) and len(path) < MAX_DEPTH:
         for key, child in members(value).items():
-            if type(child) in CONTAINERS and id(child) not in seen:
+            if type(child) in CONTAINERS and not is_flat(child) and id(child) not in seen:
                 seen.add(id(child))
                 if not is_optimiser(key, child) and not _RANDOM_KEY.match(label(key)):
                     yield from _weight_sets(child, (*path, key), seen)

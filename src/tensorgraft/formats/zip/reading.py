@@ -17,6 +17,7 @@ MAX_DIRECTORY_BYTES = 128_000_000
 MAX_INFLATED_BYTES = 256_000_000_000  # of all compressed records together
 
 _LONGEST_COMMENT = 0xFFFF
+_APART_BYTES = 64 * 1024  # the headers of smaller records are found by reading on in sequence
 _BEST_RATIO = 1032  # that deflate can reach
 
 
@@ -78,7 +79,8 @@ class Archive:
 
     def expect(self, names: Iterable[str], length: int = 0) -> None:
         """Say whose local headers, and `length` bytes after them, are about to be read."""
-        headers = (self.records[name].header for name in names)
+        records = map(self.records.__getitem__, names)
+        headers = (record.header for record in records if record.packed_size > _APART_BYTES)
         size = h.LOCAL.size + length
         storage.expect(Extent(self.source, self._start + header, size) for header in headers)
 
