@@ -68,7 +68,10 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if not isinstance(value, type):
+        value = importlib.import_module(f"{__name__}.api.arguments").guarded(value)
+    return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:

@@ -126,5 +126,6 @@ def _numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype.long_name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype.long_name))
+        scalar: type[np.generic] = getattr(ml_dtypes, dtype.long_name)
+        return np.dtype(scalar)
     return np.dtype(dtype.long_name)

@@ -76,6 +76,7 @@ class Plan:
     folder: FolderRules | None = None  # None for a single file
     warnings: Sequence[str] = ()
     losses: Sequence[str] = ()  # what the input holds and the output will not
+    left_out: Sequence[str] = ()  # files beside the input's weights that are not copied
     conflicts: Sequence[str] = ()  # files that must not lie beside a single file
 
     @property

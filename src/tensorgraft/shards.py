@@ -71,12 +71,13 @@ class Shards:
         return entry.tensor
 
     def strays(self) -> dict[str, str]:
-        """For each tensor that an opened shard holds and the index does not name, a message."""
+        """A message for each tensor in an opened shard that the index does not put there."""
         return {
-            name: f"{shard} holds {name!r}, which the index does not name"
+            name: f"{shard} holds {name!r}, which the index "
+            + (f"puts in {self.of_tensor[name]}" if name in self.of_tensor else "does not name")
             for shard, checkpoint in self.opened.items()
             for name in checkpoint.entries
-            if name not in self.of_tensor
+            if self.of_tensor.get(name) != shard
         }
 
     def all_strays(self) -> dict[str, str]:
@@ -89,7 +90,7 @@ class Shards:
 
     def refuse_strays(self, wanted: Callable[[str], bool]) -> None:
         refuse(
-            f"the index of {self.folder.location} is incomplete; mend it, or exclude these:",
+            f"the index of {self.folder.location} does not fit its shards; mend it, or exclude these:",
             [message for name, message in self.strays().items() if wanted(name)],
             FormatError,
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from tensorgraft.checkpoint import Checkpoint
+from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.errors import EditError
 from tensorgraft.families import ties
 
@@ -32,23 +34,43 @@ def settle_ties(old: Checkpoint, new: Checkpoint) -> Checkpoint:
         elif not ties.is_tied(config):
             entries[tie.name] = head._replace(implied=False)
         elif _parted(old, new, tie) and (embedding is not None or head.tensor not in held):
-            family = ties.family_of(config)
-            if family and family.flag_scales_logits:
+            if obstacle := _obstacle(config):
+                if embedding is None:  # no model is left to keep true
+                    continue
                 raise EditError(
                     f"this edit unties {tie.name!r} from {tie.embedding!r}, but in this family "
-                    f"clearing {ties.FLAG} also changes the scale of the logits"
-                    "\n  apply the same edit to both names"
+                    f"{obstacle}\n  apply the same edit to both names"
                 )
             entries[tie.name], config = head._replace(implied=False), ties.untied(config)
             warnings.append(
                 f"untied {tie.name} from {tie.embedding}: it is now stored on its own, "
                 f"and {ties.FLAG} is false"
             )
+    if config and old.config and ties.is_tied(old.config) and not ties.is_tied(config):
+        entries |= _also_untied(config, entries)
     held = {entry.tensor for entry in entries.values() if not entry.implied}
     for name, entry in entries.items():
         if entry.implied and entry.tensor not in held:
             entries[name] = entry._replace(implied=False)
     return replace(new, entries=entries, config=config, warnings=tuple(warnings))
+
+
+def _obstacle(config: Mapping[str, Any]) -> str | None:
+    family = ties.family_of(config)
+    if family and family.flag_scales_logits:
+        return f"clearing {ties.FLAG} also changes the scale of the logits"
+    return None if ties.can_untie(config) else f"it is not known what else {ties.FLAG} ties"
+
+
+def _also_untied(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The other tensors that a loader no longer fills in once the flag is cleared."""
+    family = ties.family_of(config)
+    return {
+        name: entry._replace(implied=False)
+        for name, ending in (family.also_tied if family else ())
+        for twin, entry in entries.items()
+        if name not in entries and f".{twin}".endswith(f".{ending}")
+    }
 
 
 def _parted(old: Checkpoint, new: Checkpoint, tie: ties.Tie) -> bool:

@@ -69,5 +69,6 @@ def from_arrays(
         config = None if config is None else json.loads(json.dumps(dict(config)))
     except (TypeError, ValueError) as error:
         raise EditError(f"the config is not JSON data: {error}") from None
+    texts = {str(key): str(value) for key, value in (metadata or {}).items()}
     input = Input.in_memory("<arrays>")
-    return Checkpoint.opened(input, tensors, metadata=dict(metadata or {}), config=config)
+    return Checkpoint.opened(input, tensors, metadata=texts, config=config)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorgraft import engine, formats, provenance, storage
+from tensorgraft.api import guards
 from tensorgraft.api.report import Report, cast_warnings, listing
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.configs import config_changes
-from tensorgraft.errors import Findings, OutputError, refuse
+from tensorgraft.errors import Findings, OutputError
 from tensorgraft.ops.casting import cast
 from tensorgraft.ops.selection import Patterns
 from tensorgraft.plan import Plan
@@ -44,7 +45,7 @@ def save(
     >>> report.tensors, report.verified
     (38, True)
     """
-    output = os.fspath(output)
+    output = os.path.expanduser(output)
     if not output:
         raise OutputError("the name of the output is empty")
     if storage.public(output) != output:
@@ -66,13 +67,10 @@ def save(
 
         checkpoint = keep_domain_order(checkpoint, format)
     if format == "folder":
-        checkpoint = _without_stale_config(checkpoint, output)
+        checkpoint = guards.with_true_config(checkpoint, output)
     size = None if shard_size is None else parse_size(shard_size)
     plan = formats.lay_out(checkpoint, output, formats.WriteOptions(size, keep_objects))
-    if force and _replaces_input(checkpoint, output):
-        refuse(
-            f"replacing {output} would lose data; write to a new name:", plan.losses, OutputError
-        )
+    plan = guards.fitted(plan, checkpoint, output, force)
     settings = engine.Settings(force, verify, sync, link, resume, ray)
     if dry_run:
         warnings = engine.preflight(plan, output, settings)
@@ -91,41 +89,8 @@ def _with_metadata(checkpoint: Checkpoint, meta: Mapping[str, str]) -> Checkpoin
         raise OutputError(
             f"the metadata key {provenance.KEY!r} holds the provenance; choose another"
         )
-    metadata = {**checkpoint.metadata, **{key: str(value) for key, value in meta.items()}}
+    metadata = {**checkpoint.metadata, **{str(key): str(value) for key, value in meta.items()}}
     return replace(checkpoint, metadata=metadata, bases=checkpoint.inputs)
-
-
-def _without_stale_config(checkpoint: Checkpoint, output: str) -> Checkpoint:
-    """Leave out a config that the edits have made untrue."""
-    from tensorgraft.models.consistency import check_config
-
-    opened = checkpoint.inputs[0]
-    if checkpoint.config is not None and checkpoint is not opened:
-        problems = list(check_config(checkpoint).problems)
-        if problems and opened.config is not None:
-            known = check_config(opened).problems
-            problems = [problem for problem in problems if problem not in known]
-        if problems:
-            warning = (
-                f"left out config.json, which no longer describes the tensors: {some(problems, 2)}"
-            )
-            checkpoint = replace(checkpoint, config=None, warnings=[*checkpoint.warnings, warning])
-    if checkpoint.config is None and engine.holds(output, "config.json"):
-        if opened.config is not None and _replaces_input(checkpoint, output):
-            raise OutputError(
-                f"the config.json in {output} would no longer describe its weights"
-                "\n  write to a new folder; `layers` and `experts` keep a config in step"
-            )
-        warning = f"the config.json already in {output} stays, and may not describe the new weights"
-        checkpoint = replace(checkpoint, warnings=[*checkpoint.warnings, warning])
-    return checkpoint
-
-
-def _replaces_input(checkpoint: Checkpoint, output: str) -> bool:
-    location = checkpoint.input.location
-    if os.path.exists(output) and os.path.exists(location):
-        return os.path.samefile(output, location)
-    return output.rstrip("/") == location.rstrip("/")
 
 
 def _from_tallies(tallies: Mapping[str, Mapping[str, float]]) -> Findings:
@@ -171,6 +136,11 @@ def _report(
             *checkpoint.warnings,
             *plan.warnings,
             *plan.losses,
+            *(
+                [f"left out other weights in the folder: {some(plan.left_out)}"]
+                if plan.left_out
+                else []
+            ),
             *outcome.warnings,
             *noted.warnings,
         ],

@@ -46,6 +46,8 @@ def check_place(output: str, plan: Plan, force: bool) -> None:
         raise OutputError(
             f"{output} is a mount point, which cannot be replaced; name a folder in it"
         )
+    if not os.path.isdir(parent := _nearest_parent(path)):
+        raise OutputError(f"cannot write {output}: {parent} is a file, not a folder")
     for name in plan.conflicts:
         if os.path.lexists(os.path.join(os.path.dirname(path), name)):
             raise OutputError(
@@ -66,15 +68,17 @@ def check_place(output: str, plan: Plan, force: bool) -> None:
 
 def check_space(output: str, size: int, shared: Callable[[], int] = lambda: 0) -> None:
     """`shared` gives the bytes that will take no new space; it is asked only if that matters."""
-    folder = os.path.dirname(resolve(output))
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    free = shutil.disk_usage(folder).free
+    free = shutil.disk_usage(_nearest_parent(resolve(output))).free
     if size > free and (size := size - shared()) > free:
         raise OutputError(
             f"not enough space for {output}: it needs {human_size(size)}, "
             f"and {human_size(free)} is free"
         )
+
+
+def _nearest_parent(path: str) -> str:
+    parent = os.path.dirname(path)
+    return parent if os.path.exists(parent) else _nearest_parent(parent)
 
 
 def _is_within(path: str, folder: str) -> bool:

@@ -15,6 +15,8 @@ class Family(NamedTuple):
     embedding: str  # the end of the embedding's name
     aliases: tuple[str, ...] = ()  # other names of the embedding, whatever the flag says
     flag_scales_logits: bool = False
+    # Other names that the flag ties, each with the end of the name that it is tied to.
+    also_tied: tuple[tuple[str, str], ...] = ()
 
 
 class Tie(NamedTuple):
@@ -28,10 +30,17 @@ _WORDS = "embeddings.word_embeddings.weight"
 _STACKS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _DECODER = Family(True, _HEAD, "embed_tokens.weight")
 _GPT = Family(True, _HEAD, "wte.weight")
-_BERT = Family(True, "cls.predictions.decoder.weight", _WORDS)
-_ROBERTA = Family(True, "lm_head.decoder.weight", _WORDS)
 _T5 = Family(True, _HEAD, "shared.weight", _STACKS, flag_scales_logits=True)
-_BART = Family(True, _HEAD, "shared.weight")
+_BART = Family(
+    True, _HEAD, "shared.weight", also_tied=tuple((f"model.{n}", "shared.weight") for n in _STACKS)
+)
+
+
+def _masked(head: str) -> Family:
+    """A masked language model, whose head's bias is stored beside its decoder."""
+    bias = (f"{head}.decoder.bias", f"{head}.bias")
+    return Family(True, f"{head}.decoder.weight", _WORDS, also_tied=(bias,))
+
 
 FAMILIES = {
     **dict.fromkeys(("llama", "qwen3"), _DECODER._replace(tied=False)),
@@ -40,11 +49,15 @@ FAMILIES = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gpt_bigcode", "mpt"), _GPT),
     **dict.fromkeys(("bloom", "falcon"), Family(True, _HEAD, "word_embeddings.weight")),
     **dict.fromkeys(("bart", "mbart", "m2m_100", "pegasus", "blenderbot"), _BART),
-    **dict.fromkeys(("bert", "big_bird", "megatron-bert"), _BERT),
-    **dict.fromkeys(("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"), _ROBERTA),
+    **dict.fromkeys(("bert", "big_bird", "megatron-bert"), _masked("cls.predictions")),
+    **dict.fromkeys(
+        ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"), _masked("lm_head")
+    ),
     **dict.fromkeys(
         ("trocr", "biogpt"), Family(True, "output_projection.weight", "embed_tokens.weight")
     ),
+    "albert": _masked("predictions"),
+    "electra": Family(True, "generator_lm_head.weight", _WORDS),
     "t5": _T5,
     "mamba": Family(True, _HEAD, "backbone.embeddings.weight"),
     "whisper": Family(True, "proj_out.weight", "decoder.embed_tokens.weight"),
@@ -91,6 +104,15 @@ def has_head(config: Mapping[str, Any]) -> bool:
     """Whether the config's architecture predicts tokens; one that names none may."""
     architectures = config.get("architectures")
     return not architectures or bool(_PREDICTS_TOKENS.search(str(architectures)))
+
+
+def can_untie(config: Mapping[str, Any]) -> bool:
+    """Whether all that the flag ties is known. In a plain decoder, that is just the head."""
+    other = "MaskedLM|PreTraining"
+    is_decoder = not (
+        config.get("is_encoder_decoder") or re.search(other, str(config.get("architectures")))
+    )
+    return is_decoder or family_of(config) is not None
 
 
 def untied(config: Mapping[str, Any]) -> dict[str, Any]:

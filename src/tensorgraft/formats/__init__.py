@@ -58,10 +58,17 @@ def read(place: Source | Folder, options: ReadOptions) -> Checkpoint:
 
 def output_format(output: str) -> str:
     """The format that an output's name asks for."""
-    suffix = os.path.splitext(output)[1].lower()
+    name = os.path.basename(output)
+    if name == "-" or name.lower() in SUFFIXES:
+        raise OutputError(f"{output!r} names no file; an output needs a name, and cannot be a pipe")
+    suffix = os.path.splitext(name.rstrip(". "))[1].lower()
+    if suffix in SUFFIXES and not name.lower().endswith(suffix):
+        raise OutputError(f"{output!r} has something after {suffix}")
     if suffix in SUFFIXES:
         return SUFFIXES[suffix]
-    near = re.fullmatch(r"\.(s[a-z]{2,4}[-_]?tens?[a-z]{1,5}|g{1,3}uf{1,2}|ck?pk?t|chkpt)", suffix)
+    near = re.fullmatch(
+        r"\.((s[a-z]{2,4}[-_]?)?tens?[a-z]{1,5}|g{1,3}uf{1,2}|ck?pk?t|chkpt|ptt|pht)", suffix
+    )
     if near or _FOREIGN.fullmatch(suffix):
         raise OutputError(
             f"cannot write {suffix!r} files{did_you_mean(suffix, SUFFIXES) if near else ''}"

@@ -12,6 +12,7 @@ _HEAD_BYTES = 512
 _FETCH = "download it again, for example with `hf download`"
 
 _IMPOSTORS = (
+    (rb"\Z", f"is empty, as after a failed download\n  {_FETCH}"),
     (
         rb"version https://git-lfs",
         "is a Git LFS pointer, not the file itself\n  run `git lfs pull` in its repository",
@@ -64,8 +65,6 @@ def _folder_format(folder: Folder) -> str:
 
 def _file_format(source: Source) -> str:
     head = source.read(0, min(source.size, _HEAD_BYTES))
-    if not head:
-        raise FormatError(f"{source.location} is empty, as after a failed download\n  {_FETCH}")
     # A safetensors file starts with any number at all, so it is ruled in first.
     if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"):
         return "safetensors"
@@ -75,9 +74,7 @@ def _file_format(source: Source) -> str:
         return _zip_format(source, head)
     if re.match(rb"\x80[\x02-\x05]", head):
         return "pytorch"
-    for signature, what in _IMPOSTORS:
-        if re.match(signature, head):
-            raise FormatError(f"{source.location} {what}")
+    refuse_impostor(source, head)
     if head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{"):
         return "index"
     if not head.strip(b"\0"):
@@ -88,6 +85,13 @@ def _file_format(source: Source) -> str:
         f"{source.location} is not a safetensors, PyTorch, GGUF or .npz file: "
         f"it starts with {head[:24]!r}"
     )
+
+
+def refuse_impostor(source: Source, head: bytes) -> None:
+    """Say what a file really is, if its first bytes show something that we do not read."""
+    for signature, what in _IMPOSTORS:
+        if re.match(signature, head):
+            raise FormatError(f"{source.location} {what}")
 
 
 def _zip_format(source: Source, head: bytes) -> str:

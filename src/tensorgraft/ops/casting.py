@@ -61,7 +61,8 @@ def cast(
         if names
     ]
     config = checkpoint.config
-    if config is not None and (not given["patterns"] or len(chosen) == len(entries)):
+    is_whole = not given["patterns"] or len(chosen) == len(entries)
+    if config is not None and is_whole and any(entries[n].tensor.dtype is target for n in chosen):
         config = with_dtype(config, target)
     step = {"op": "cast", "dtype": target, **given, "clamp": clamp}
     return checkpoint.edit(step, entries, config=config, warnings=warnings)

@@ -35,10 +35,11 @@ def select(
     """
     given = {"patterns": listed(*patterns), "where": listed(where), "exclude": listed(exclude)}
     chosen = choose(checkpoint, given["patterns"], where=given["where"], exclude=given["exclude"])
+    held = {entry.tensor for entry in chosen.entries.values() if not entry.implied}
     is_whole = checkpoint.stored.keys() <= chosen.entries.keys()
     return checkpoint.edit(
         {"op": "select", **given},
-        chosen.entries,
+        {name: entry for name, entry in chosen.entries.items() if entry.tensor in held},
         scope=(*checkpoint.scope, chosen.admits),
         config=checkpoint.config if is_whole else None,
         files=checkpoint.files if is_whole else {},
@@ -66,8 +67,9 @@ def drop(
     refuse_parts(checkpoint, gone.entries, "dropping")
     warnings = [
         f"{name} was not stored: the config ties it to the embedding, and a loader will restore it"
-        for name in gone.names
-        if name not in checkpoint
+        for name, embedding, is_alias in checkpoint.config_ties
+        if name in gone.entries and embedding not in gone.entries
+        if not (is_alias or name in checkpoint)
     ]
     return checkpoint.edit(
         {"op": "drop", **given},

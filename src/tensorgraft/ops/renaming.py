@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorgraft.checkpoint import Checkpoint
@@ -39,23 +39,40 @@ def rename(
         [f"{n!r}{did_you_mean(n, checkpoint)}" for n in names if n not in checkpoint.entries],
         MissingTensorError,
     )
+    asked = _asked_for(checkpoint, names, lambda name: False)
     for rule in parsed:
         if not any(map(rule.pattern.search, checkpoint.entries)):
             raise unmatched(checkpoint, rule.pattern)
-        names |= rule.apply_all(name for name in checkpoint.entries if name not in names)
+        found = rule.apply_all(name for name in checkpoint.entries if name not in names)
+        asked += _asked_for(checkpoint, found, rule.pattern.search)
+        names |= found
     texts = [f"{rule.pattern.text}={rule.template.text}" for rule in parsed]
-    return renamed(checkpoint, names, {"op": "rename", "rules": texts, "table": dict(table or {})})
+    step = {"op": "rename", "rules": texts, "table": dict(table or {})}
+    return renamed(checkpoint, names, step, asked)
+
+
+def _asked_for(
+    checkpoint: Checkpoint, names: Mapping[str, str], takes: Callable[[str], object]
+) -> list[str]:
+    """The implied names among these whose stored twin the same rule does not take."""
+    return [
+        name
+        for name in (checkpoint.entries.keys() - checkpoint.stored.keys()) & names.keys()
+        if not any(t is checkpoint[name] and takes(twin) for twin, t in checkpoint.items())
+    ]
 
 
 def renamed(
-    checkpoint: Checkpoint, names: Mapping[str, str], step: Mapping[str, Any]
+    checkpoint: Checkpoint,
+    names: Mapping[str, str],
+    step: Mapping[str, Any],
+    asked: Iterable[str] | None = None,
 ) -> Checkpoint:
     """The checkpoint under new names, in the same order. A weight's scales follow it."""
     names = with_companions(checkpoint, names)
     entries = dict(checkpoint.entries)
-    for name in (entries.keys() - checkpoint.stored.keys()) & names.keys():
-        if not any(t is checkpoint[name] and twin in names for twin, t in checkpoint.items()):
-            entries[name] = entries[name]._replace(implied=False)  # it was asked for by name
+    for name in _asked_for(checkpoint, names, names.__contains__) if asked is None else asked:
+        entries[name] = entries[name]._replace(implied=False)
     moved = zip(map(names.get, entries, entries), entries.values(), strict=True)
     return checkpoint.edit(step, collected(moved, "rename"))
 

@@ -56,7 +56,7 @@ class Tensor:
         expect([tensor])
         values = np.empty(tensor.grid, tensor.dtype.numpy)
         for box in tensor.blocks():
-            memory.copy_into(values[(*boxes.slices(box), ...)], tensor.read(box))
+            memory.copy_into(values[boxes.index(box)], tensor.read(box))
         return values.view(np.uint8) if tensor.dtype.packed else values
 
     def __getitem__(self, index: Any) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[range, ...]  # one range with step 1 for each axis
@@ -25,6 +26,11 @@ def size_of(box: Box) -> int:
 def slices(box: Box) -> tuple[slice, ...]:
     """The NumPy index of a box."""
     return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def index(box: Box) -> Any:
+    """The NumPy index that gives a view of a box, even of one with no axes."""
+    return (*slices(box), ...)
 
 
 def with_axis(box: Box, axis: int, part: range) -> Box:
@@ -53,7 +59,7 @@ def cover(shape: Sequence[int], limit: int) -> Iterator[Box]:
     axis = next(axis for axis, stride in enumerate(strides) if stride <= limit)
     step = 1 << (limit // strides[axis]).bit_length() - 1
     inner = whole(shape[axis + 1 :])
-    for index in itertools.product(*whole(shape[:axis])):
-        outer = tuple(range(i, i + 1) for i in index)
+    for at in itertools.product(*whole(shape[:axis])):
+        outer = tuple(range(i, i + 1) for i in at)
         for start in range(0, shape[axis], step):
             yield (*outer, range(start, min(start + step, shape[axis])), *inner)

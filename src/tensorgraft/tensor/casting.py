@@ -125,7 +125,7 @@ def _dtype_of(dtype: np.dtype[Any]) -> DType:
 def _largest(dtype: DType) -> float:
     import ml_dtypes
 
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 @cache

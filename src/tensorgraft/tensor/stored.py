@@ -103,7 +103,7 @@ class Literal(Tensor):
         self.values, self.dtype, self.shape = values, DType.parse(values.dtype), values.shape
 
     def read(self, box: Box) -> Array:
-        values: Array = self.values[(*boxes.slices(box), ...)]
+        values: Array = self.values[boxes.index(box)]
         return values
 
 

@@ -22,6 +22,7 @@ def command(session: Session, src: str) -> None:
 def _render(report: Info) -> None:
     roles = (f"{role} {human_count(n)}" for role, n in report.parameters_by_role.items())
     dtypes = (f"{dtype} {human_size(n)}" for dtype, n in report.bytes_by_dtype.items())
+    rounded = f" ({human_count(report.parameters)})" * (report.parameters >= 10**6)
     screen.say(screen.bold(report.name))
     screen.facts(
         [
@@ -30,7 +31,7 @@ def _render(report: Info) -> None:
             ("root", report.root),
             ("other roots", some(report.other_roots)),
             ("tensors", f"{report.tensors:,}"),
-            ("parameters", f"{report.parameters:,} ({human_count(report.parameters)})"),
+            ("parameters", f"{report.parameters:,}{rounded}"),
             ("by role", ", ".join(roles)),
             ("size", human_size(report.bytes)),
             ("by dtype", ", ".join(dtypes)),
@@ -48,7 +49,7 @@ def _render(report: Info) -> None:
 
 def _brief(value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} {_brief(item)}" for key, item in value.items())
+        return "; ".join(f"{key} {_brief(item)}" for key, item in value.items())
     return some(value, 12) if isinstance(value, (list, tuple)) else str(value)
 
 

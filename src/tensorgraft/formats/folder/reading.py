@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from tensorgraft import formats, provenance
 from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.errors import FormatError, InputError
 from tensorgraft.formats import naming
-from tensorgraft.formats.detection import detect
+from tensorgraft.formats.detection import detect, refuse_impostor
 from tensorgraft.formats.options import ReadOptions
 from tensorgraft.jsontext import parse_object
 from tensorgraft.shards import Shards, SharedMetadata
@@ -24,6 +25,7 @@ CONFIG = "config.json"
 MAX_JSON_BYTES = 200_000_000
 MAX_TENSORS = 1_000_000
 
+_MODULE = re.compile(r"[0-9]+_\w+/")  # a part of a sentence-transformers model, such as 2_Dense/
 _READABLE = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz")
 # What to ask a web server for, since it cannot say what a folder holds.
 _USUAL_SIDE_FILES = (
@@ -43,8 +45,8 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     if name.lower().endswith(".json"):
         return _assemble(folder, source, _indexed(folder, source, options), config, warnings)
     single = _read_shard(source, ReadOptions(options.root))
-    shards = Shards(folder, dict.fromkeys(single, name), lambda _: single)
-    shards.open(name)
+    shards = Shards(folder, dict.fromkeys(single, name), partial(_read_shard, options=options))
+    shards.opened[name] = single
     return _assemble(folder, source, shards, config, warnings, single)
 
 
@@ -62,7 +64,7 @@ def read_json(source: Source) -> dict[str, Any]:
         )
     data = source.read()
     if not data.lstrip().startswith(b"{"):
-        detect(source)  # names an empty file, a Git LFS pointer or an HTML page
+        refuse_impostor(source, data[:512])
     return parse_object(data, source.location)
 
 
@@ -180,7 +182,7 @@ def _assemble(
     )
     shared: dict[str, Any] = {
         "config": config,
-        "files": _SideFiles(folder, shards.names),
+        "files": SideFiles(folder, shards.names),
         "history": provenance.history(record.read())
         if record
         else single.history
@@ -203,8 +205,8 @@ def _assemble(
     )
 
 
-class _SideFiles(Mapping[str, Source]):
-    """All but weights, hidden files, and the subfolders that hold weights of their own."""
+class SideFiles(Mapping[str, Source]):
+    """All but weights, hidden files, and the subfolders that hold another model's weights."""
 
     def __init__(self, folder: Folder, shards: Sequence[str]) -> None:
         self._folder, self._shards = folder, shards
@@ -215,8 +217,17 @@ class _SideFiles(Mapping[str, Source]):
         return {provenance.FILE, *self._shards, *(name.split("/")[0] for name in nested)}
 
     def _is_side_file(self, name: str) -> bool:
+        if _MODULE.match(name) and "modules.json" in self._folder.files:
+            return True
         taken = name in self._taken or name.split("/")[0] in self._taken
         return not (taken or name.startswith(".") or naming.holds_weights(name))
+
+    @property
+    def left_out(self) -> list[str]:
+        """The weights that are neither this model's, under any variant, nor copied."""
+        others = (n for n in self._folder.files if naming.holds_weights(n) and not naming.parse(n))
+        names = (n for n in others if n not in self._shards and not self._is_side_file(n))
+        return sorted({"".join(name.partition("/")[:2]) for name in names})
 
     def __getitem__(self, name: str) -> Source:
         if not self._is_side_file(name):

@@ -11,7 +11,7 @@ from typing import Any
 from tensorgraft import provenance
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.formats import naming, safetensors
-from tensorgraft.formats.folder.reading import CONFIG, MAX_JSON_BYTES
+from tensorgraft.formats.folder.reading import CONFIG, MAX_JSON_BYTES, SideFiles, read_json
 from tensorgraft.formats.options import WriteOptions, envelope_losses
 from tensorgraft.jsontext import pretty
 from tensorgraft.plan import FolderRules, OutputFile, Plan, end_to_end
@@ -25,9 +25,10 @@ Shard = dict[str, Tensor]
 def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
     files = model_files(checkpoint, options, record_file(checkpoint))
     old = partial(is_old_weights, checkpoint.input.stem, checkpoint.input.variant)
-    return Plan(
-        "safetensors", files, FolderRules(_is_model, old), losses=envelope_losses(checkpoint)
-    )
+    beside = checkpoint.inputs[0].files
+    left_out = beside.left_out if isinstance(beside, SideFiles) and checkpoint.files else ()
+    rules, losses = FolderRules(_is_model, old), envelope_losses(checkpoint)
+    return Plan("safetensors", files, rules, losses=losses, left_out=left_out)
 
 
 def model_files(
@@ -40,9 +41,9 @@ def model_files(
         shards = _as_before(entries)
     else:
         shards = [(None, shard) for shard in _by_size(entries, options.shard_size)]
-    metadata = dict(checkpoint.metadata)
+    metadata, shared = dict(checkpoint.metadata), set(checkpoint.inputs[0].metadata)
     weights = [
-        _shard_file(checkpoint, metadata, file_name, old_name, tensors)
+        _shard_file(checkpoint, metadata, file_name, shared, old_name, tensors)
         for file_name, (old_name, tensors) in zip(
             naming.shard_names(stem, variant, len(shards)), shards, strict=True
         )
@@ -104,6 +105,7 @@ def _shard_file(
     checkpoint: Checkpoint,
     metadata: Mapping[str, str],
     name: str,
+    shared: Collection[str],
     old_name: str | None,
     tensors: Shard,
 ) -> OutputFile:
@@ -112,7 +114,6 @@ def _shard_file(
         return safetensors.lay_out_file(name, tensors, metadata, checkpoint.inputs[0])
     original = shards.opened.get(old_name or "")
     if original is not None:
-        shared = set(checkpoint.inputs[0].metadata)
         metadata = {**{k: v for k, v in original.metadata.items() if k not in shared}, **metadata}
     return safetensors.lay_out_file(name, tensors, metadata, original)
 
@@ -120,9 +121,8 @@ def _shard_file(
 def _side_files(checkpoint: Checkpoint) -> Iterator[OutputFile]:
     if checkpoint.config is not None:
         config = {k: v for k, v in checkpoint.config.items() if k != "transformers_weights"}
-        opened = checkpoint.inputs[0]
-        same = config == opened.config and CONFIG in opened.files
-        yield small_file(CONFIG, opened.files[CONFIG] if same else pretty(config))
+        old = checkpoint.inputs[0].files.get(CONFIG)
+        yield small_file(CONFIG, old if old and read_json(old) == config else pretty(config))
     for name, source in checkpoint.files.items():
         if name != CONFIG:
             yield small_file(name, source)
