@@ -221,6 +221,23 @@ def test_experts_that_are_interleaved_transposed_stacked_and_cast(tmp_path, step
     assert_same(stored_tensors(tmp_path / "out"), b)
 
 
+@pytest.mark.parametrize("heads", [1, 2, 3, 4, 8, 12])
+def test_the_number_of_rotary_heads_is_found_in_both_directions(heads):
+    halves = torch.randn(heads * 16, 8)
+    pairs = halves.view(heads, 2, 8, 8).transpose(1, 2).reshape(-1, 8)
+    a, b = (tg.from_arrays({"q.weight": rows.numpy()}) for rows in (halves, pairs))
+    for found in (tg.match(a, b), tg.match(b, a)):
+        assert found.ok
+        assert f"heads = {heads}," in found.recipe
+
+
+def test_an_embedding_and_its_equal_head_are_told_apart_by_role():
+    rows = torch.randn(9, 4).numpy()
+    a = tg.from_arrays({"tok_embeddings.weight": rows, "output.weight": rows.copy()})
+    found = tg.match(a, tg.from_arrays({"model.embed_tokens.weight": rows}))
+    assert (found.ok, found.guessed, found.unused) == (True, [], ["output.weight"])
+
+
 def test_identical_experts_keep_their_order_and_are_called_a_guess(tmp_path):
     a = dict.fromkeys((f"experts.{e}.weight" for e in range(12)), torch.randn(4, 6))
     found = matched(tmp_path, a, {"experts": torch.stack(list(a.values()))})

@@ -13,7 +13,7 @@ from tensorgraft.recipes.matching import sampling
 from tensorgraft.recipes.matching.links import Link, Turn
 from tensorgraft.recipes.matching.sampling import MAX_RIVALS, Starts
 from tensorgraft.recipes.matching.tiling import Tiler
-from tensorgraft.recipes.matching.twins import Matchmaker, affinity
+from tensorgraft.recipes.matching.twins import Matchmaker, affinity, is_evident
 from tensorgraft.tensor import Tensor, casting, streaming, work
 from tensorgraft.text import natural
 
@@ -136,7 +136,7 @@ class Search:
             rivals.sort(key=lambda names: _kinship(names[0], name), reverse=True)
             for names in rivals[:MAX_RIVALS]:
                 if link := tiler.tile(name, partial(_in_order, names)):
-                    self._take(link, len(rivals) > 1 and not any(affinity(names[0], name)[:3]))
+                    self._take(link, len(rivals) > 1 and not is_evident(names[0], name))
                     break
 
 

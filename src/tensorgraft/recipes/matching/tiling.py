@@ -98,8 +98,18 @@ class Tiler:
         piece = slab if guess.fuse_axis is None else _piece(slab, offset, part, guess)
         if piece is None or piece.shape != part.shape:
             return False
-        found = sampling.key(sampling.sample(piece), piece.dtype, new.dtype)
-        return found == sampling.key(values, part.dtype, new.dtype)
+
+        def agree(found: Array, expected: Array) -> bool:
+            bits = sampling.key(found, piece.dtype, new.dtype)
+            return bits == sampling.key(expected, part.dtype, new.dtype)
+
+        if not agree(sampling.sample(piece), values):
+            return False
+        if not guess.turn.heads:
+            return True
+        # Other numbers of heads agree at both ends and in the middle, but not half a head in.
+        row = part.shape[0] // guess.turn.heads // 2
+        return agree(*(sampling.sample(side[row : row + 1]) for side in (piece, part)))
 
 
 def _piece(slab: Tensor, offset: int, part: Tensor, guess: Link) -> Tensor | None:

@@ -49,7 +49,7 @@ class Matchmaker:
                 for old, new in _best_first(some_olds, some_news):
                     if old in left and new in right:
                         del left[old], right[new]
-                        yield old, new, is_open and not any(affinity(old, new)[:3])
+                        yield old, new, is_open and not is_evident(old, new)
 
 
 def _layer(name: str) -> str:
@@ -70,8 +70,13 @@ def _best_first(olds: Sequence[str], news: Sequence[str]) -> Iterable[tuple[str,
     return [*((name, name) for name in olds if name in same), *zip(*others, strict=False)]
 
 
+def is_evident(old: str, new: str) -> bool:
+    """Whether more than spelling says that two names mean one tensor."""
+    return any(affinity(old, new)[:3]) or role_of(old) == role_of(new) in ("embedding", "head")
+
+
 def affinity(old: str, new: str) -> tuple[float, ...]:
-    """How likely two names are to mean one tensor. The first three marks are good evidence."""
+    """How likely two names are to mean one tensor, by marks that are ever weaker evidence."""
     numbers = _NUMBER.findall(old)[1:] == _NUMBER.findall(new)[1:]
     return old == new, *_likeness(_NUMBER.sub("0", old), _NUMBER.sub("0", new)), numbers
 
