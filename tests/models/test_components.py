@@ -80,9 +80,19 @@ PARENTS = {
     "trocr": trocr,
     "bart": lambda: build("BartForConditionalGeneration", **SEQ2SEQ, scale_embedding=True),
     "mbart": lambda: build("MBartForConditionalGeneration", **SEQ2SEQ),
+    "untied bart": lambda: build(
+        "BartForConditionalGeneration", **SEQ2SEQ, tie_word_embeddings=False
+    ),
+    "pegasus": lambda: build("PegasusForConditionalGeneration", **SEQ2SEQ),
+    "blenderbot": lambda: build("BlenderbotForConditionalGeneration", **SEQ2SEQ),
+    "m2m_100": lambda: build("M2M100ForConditionalGeneration", **SEQ2SEQ),
+    "blip": dual("BlipForConditionalGeneration"),
+    "siglip2": dual("Siglip2Model"),
+    "umt5": lambda: build("UMT5ForConditionalGeneration", **T5, num_layers=2, num_decoder_layers=3),
     "t5": lambda: build("T5ForConditionalGeneration", **T5, num_layers=2, num_decoder_layers=3),
     "mt5": lambda: build("MT5ForConditionalGeneration", **T5, num_layers=2, num_decoder_layers=3),
 }
+BARTS = ("bart", "mbart", "untied bart", "pegasus", "blenderbot")
 # The parent, the component, its module there (or the whole), the head on that, and an input.
 PARTS = [
     *((name, "vision", "model.visual", None, PATCHES) for name in list(PARENTS)[:3]),
@@ -93,13 +103,15 @@ PARTS = [
     ("clip", "text", "text_model", "text_projection", WORDS),
     ("siglip", "vision", "vision_model", None, IMAGE),
     ("siglip", "text", "text_model", None, WORDS),
+    ("siglip2", "text", "text_model", None, WORDS),
+    ("blip", "vision", "vision_model", None, IMAGE),
     ("qwen2_audio", "audio", "model.audio_tower", None, {"input_features": noise(1, 8, 20)}),
     ("trocr", "encoder", "encoder", None, IMAGE),
     ("trocr", "decoder", "decoder", None, DECODING),
-    *((name, "encoder", "model.encoder", None, WORDS) for name in ("bart", "mbart")),
-    *((name, "decoder", "model.decoder", "lm_head", DECODING) for name in ("bart", "mbart")),
-    *((name, "encoder", "encoder", None, WORDS) for name in ("t5", "mt5")),
-    *((name, "decoder", "decoder", None, DECODING) for name in ("t5", "mt5")),
+    *((name, "encoder", "model.encoder", None, WORDS) for name in (*BARTS, "m2m_100")),
+    *((name, "decoder", "model.decoder", "lm_head", DECODING) for name in BARTS),
+    *((name, "encoder", "encoder", None, WORDS) for name in ("t5", "mt5", "umt5")),
+    *((name, "decoder", "decoder", None, DECODING) for name in ("t5", "mt5", "umt5")),
 ]
 
 
@@ -295,7 +307,38 @@ def test_each_model_of_a_pipeline_is_a_component_with_layers_of_its_own(cli, tmp
     index = {name: ["transformers", "CLIPTextModel"] for name in names}
     (source / "model_index.json").write_text(json.dumps(index))
     assert tg.components(tg.open(source)) == names
-    cli("layers", source, "--stack", "text_encoder_2", "--drop", "1", "-o", tmp_path / "short")
+    short = tmp_path / "short"
+    assert not cli("layers", source, "--stack", "text_encoder_2", "--drop", "1", "-o", short).err
+    cli("check", short, "--load")
     for name, count in zip(names, (3, 2), strict=True):
-        cli("extract", tmp_path / "short", "--component", name, "-o", tmp_path / name)
-        assert len(loaded(transformers.CLIPTextModel, tmp_path / name).encoder.layers) == count
+        assert len(extracted(cli, short, name, tmp_path / name).encoder.layers) == count
+    cli("drop", source, "text_encoder.final_layer_norm.bias", "-o", tmp_path / "broken")
+    said = cli("check", tmp_path / "broken", "--load", code=1).text
+    assert "text_encoder: 1 weight is missing" in said
+
+
+@pytest.mark.parametrize("names", [["text_encoder"], ["text_encoder", "other"]])
+@pytest.mark.parametrize("extract_first", [False, True])
+def test_a_pipelines_model_keeps_its_config_through_other_edits(names, extract_first, tmp_path):
+    for name in names:
+        saved(build("CLIPTextModel", **CLIP_TEXT), tmp_path / "in" / name)
+    index = {name: ["transformers", "CLIPTextModel"] for name in names}
+    (tmp_path / "in" / "model_index.json").write_text(json.dumps(index))
+    model = tg.open(tmp_path / "in")
+    if extract_first:
+        model = tg.layers(tg.extract(model, component=names[0]), keep="0,0..")
+    else:
+        model = tg.extract(tg.layers(model, keep="0,0..", stack=names[0]), component=names[0])
+    assert tg.components(model) == []
+    assert tg.check(model, load=True).ok
+    assert not tg.save(tg.cast(model, "bf16"), tmp_path / "out").warnings
+    found = loaded(transformers.CLIPTextModel, tmp_path / "out")
+    assert (len(found.encoder.layers), config_of(tmp_path / "out")["dtype"]) == (4, "bfloat16")
+
+
+def test_the_decoder_of_two_joined_models_loads_with_its_head(cli, tmp_path):
+    sides = (transformers.BertConfig(**CLIP_TEXT) for _ in range(2))
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*sides)
+    parent = perturbed(transformers.EncoderDecoderModel(config))
+    decoder = extracted(cli, saved(parent, tmp_path / "in"), "decoder", tmp_path / "out")
+    assert_computes_as(decoder, parent, "decoder", None, WORDS)

@@ -55,6 +55,16 @@ def output_without(model, dropped):
         return output(model)
 
 
+@pytest.mark.parametrize("family", ["Phimoe", "Ernie4_5_Moe", "Afmoe"])
+def test_other_families_are_fused_and_unfused_under_their_own_names(family, tmp_path):
+    model = causal(family, num_hidden_layers=2, moe_intermediate_size=8)
+    source = tg.open(saved(model, tmp_path / "in"))
+    assert not tg.save(tg.experts(source, fuse=True), tmp_path / "fused").warnings
+    found = output(loaded(AutoModelForCausalLM, tmp_path / "fused"))
+    torch.testing.assert_close(found, output(model), atol=1e-5, rtol=0)
+    assert tg.hash(tg.experts(tg.open(tmp_path / "fused"), unfuse=True)) == tg.hash(source)
+
+
 @pytest.mark.parametrize("on_disk", [True, False], ids=["as published", "as in memory"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pruning_equals_never_routing_to_those_experts(family, on_disk, cli, tmp_path):

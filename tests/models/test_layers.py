@@ -1,5 +1,6 @@
 import json
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tensorgraft.models.consistency import check_config
 MIXED = [0, 2, 11, 5, 3, 3, 10, 7, 1]
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 6}
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+ERNIE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 8}
 
 # The family, its settings, the fields that its config lacks, and an order.
 CASES = {
@@ -39,6 +41,7 @@ CASES = {
     "smollm3": ("SmolLM3", {}, (), MIXED),
     "smollm3 with a period only": ("SmolLM3", {}, ["no_rope_layers", "layer_types"], MIXED),
     "deepseek": ("DeepseekV3", DEEPSEEK, (), [2, 0, 11, 5, 5, 3]),
+    "ernie, whose experts end at an index": ("Ernie4_5_Moe", ERNIE, (), [0, *range(12)]),
     "qwen3 moe": ("Qwen3Moe", QWEN_MOE | {"mlp_only_layers": [1, 3, 10]}, (), MIXED),
     "qwen3 moe with a period": (
         "Qwen3Moe",
@@ -145,6 +148,46 @@ def test_an_untouched_shard_keeps_its_bytes_and_a_repeat_is_no_tie(tmp_path):
     tensors = stored_tensors(source)
     again = {n.replace(".11.", ".12."): t for n, t in tensors.items() if ".11." in n}
     assert_same(stored_tensors(tmp_path / "out"), tensors | again)
+
+
+@pytest.mark.parametrize("stack", ["transformer_blocks", "single_transformer_blocks"])
+def test_each_stack_of_flux_has_its_own_count(stack, cli, tmp_path):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 1, "joint_attention_dim": 8}
+    model = diffusers.FluxTransformer2DModel(num_layers=3, num_single_layers=3, **sizes)
+    model.save_pretrained(tmp_path / "in")
+    out = tmp_path / "out"
+    assert not cli("layers", tmp_path / "in", "--stack", stack, "--drop", "1", "-o", out).err
+    del getattr(model, stack)[1]
+    assert_same(type(model).from_pretrained(out).state_dict(), model.state_dict())
+    assert "has no model_type" in cli("check", out, "--load", code=1).text
+
+
+def test_a_word_of_its_name_picks_a_stack():
+    stacks = {"text": "model.language_model.layers", "vision": "model.visual.blocks"}
+    stacks["decoder"] = "model.decoder.layers"
+    for word, name in stacks.items():
+        edited = tg.layers(skeleton(stacks=stacks.values()), drop=0, stack=word)
+        assert edited.details["layers"]["stack"] == name
+
+
+def test_the_old_count_in_a_training_checkpoint_is_warned_of(tmp_path):
+    weights = {f"h.{i}.weight": torch.ones(1) for i in range(3)}
+    torch.save({"model": weights, "model_args": {"n_layer": 3}}, tmp_path / "run.pt")
+    (warning,) = tg.layers(tg.open(tmp_path / "run.pt"), drop=1).warnings
+    assert "model_args.n_layer in run.pt is still 3" in warning
+
+
+def test_the_last_block_of_stable_diffusion_3_stays_last():
+    fields = {"num_layers": 12, "dual_attention_layers": [0, 1, 2]}
+    model = skeleton({"_class_name": "SD3Transformer2DModel", **fields})
+    assert tg.layers(model, drop=1).config["dual_attention_layers"] == [0, 1]
+    with pytest.raises(tg.EditError, match="layer 11 is unlike the rest and stays last"):
+        tg.layers(model, drop=11)
+
+
+def test_a_scale_that_follows_the_depth_is_warned_of_when_that_changes():
+    assert "scale_depth" in tg.layers(counted(scale_depth=1.4), drop=3).warnings[0]
+    assert not tg.layers(counted(scale_depth=1.4), keep="1,0,2..").warnings
 
 
 def test_a_family_that_no_table_knows():
@@ -294,7 +337,7 @@ def test_gguf_keys():
         (skeleton(), {"drop": "0.."}, "none of the 12 layers"),
         (skeleton(), {"keep": "12"}, "no layer 12: they are 0..11"),
         (skeleton(), {"keep": "1-3"}, "'1-3' is not a number or a range"),
-        (skeleton(), {"keep": 0, "stack": "layers"}, "matches none.*\n  'model.layers'"),
+        (skeleton(), {"keep": 0, "stack": "blocks"}, "matches none.*\n  'model.layers'"),
         (skeleton(stacks=["a.h", "b.h"]), {"keep": 0}, "--stack:\n  'a.h' .12 layers.\n  'b.h'"),
         (tg.drop(skeleton(), "*.3"), {"keep": 0}, "gap: its layers are 0..2,4..11"),
         (tg.from_arrays({"w": np.ones(1)}), {"keep": 0}, "no numbered layers"),

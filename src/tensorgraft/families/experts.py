@@ -43,10 +43,11 @@ MIXTRAL = Layout(("w1", "w3", "w2"), "block_sparse_moe")
 
 # None marks a family whose loader reads fused experts only.
 LAYOUTS: dict[str, Layout | None] = {
-    **dict.fromkeys(("mixtral", "minimax", "minimax_m2"), MIXTRAL),
+    **dict.fromkeys(("mixtral", "minimax", "minimax_m2", "phimoe"), MIXTRAL),
     **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), QWEN),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1", "glm4_moe"), QWEN),
     **dict.fromkeys(("glm4_moe_lite", "hunyuan_v1_moe", "jamba", "olmoe", "flex_olmo"), QWEN),
+    **dict.fromkeys(("ernie4_5_moe", "afmoe"), QWEN),
     "lfm2_moe": Layout(MIXTRAL.projections),
     **dict.fromkeys(("gpt_oss", "llama4_text", "qwen3_vl_moe_text", "aria_text", "dbrx")),
     **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid", "gemma4_text")),

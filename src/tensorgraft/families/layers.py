@@ -1,7 +1,7 @@
 """The config fields that depend on the number and order of layers.
 
-A family is a `model_type`, or `gguf/` and an architecture. A GGUF key is written without its
-architecture: `block_count` for `llama.block_count`.
+A family is a `model_type`, a diffusers class, or `gguf/` and an architecture. A GGUF key is written
+without its architecture: `block_count` for `llama.block_count`.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ COUNTS = (
     *("encoder_layers", "num_encoder_layers", "encoder_num_hidden_layers", "n_encoder_layers"),
     *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "block_count"),
 )
+# Stacks that have a count of their own, by the last word of their name.
+OWN_COUNTS = {"single_transformer_blocks": "num_single_layers"}
 COUNTING_LIST = "layers_block_type"  # its length is the count, where there is no other
 # In these families an absent decoder count means as many as the encoder has.
 DECODER_FOLLOWS = {
@@ -46,7 +48,9 @@ PER_LAYER = re.compile(
     r"|attention_window|layer_rope_theta|block_configs"
 )
 # Lists that may have that length by chance.
-NOT_PER_LAYER = re.compile(r"architectures|.*(token|_ids?$|section|image|conv_|tdnn_|classifier).*")
+NOT_PER_LAYER = re.compile(
+    r"architectures|patch_size|.*(token|_ids?$|section|axes_|image|conv_|tdnn_|classifier).*"
+)
 # Lists of [pattern, repeats], which expand to one entry per layer.
 RUN_LENGTHS = ("attention_types",)
 
@@ -54,7 +58,7 @@ RUN_LENGTHS = ("attention_types",)
 INDEX_SETS = (
     *("mlp_only_layers", "moe_layers", "cross_attention_layers", "fullatt_block_indexes"),
     *("full_attn_idxs", "attn_layer_indices", "global_attn_indexes", "window_block_indices"),
-    *("local_layer_ids", "rope_scaling_layers", "n_wa_layer_indexes"),
+    *("local_layer_ids", "rope_scaling_layers", "n_wa_layer_indexes", "dual_attention_layers"),
 )
 # The layers whose outputs feed modules of their own, so that none of them can go.
 TAPS = ("deepstack_visual_indexes", "intermediate_layers_indices", "backbone_out_indices")
@@ -77,12 +81,14 @@ class Threshold(NamedTuple):
     values: tuple[object, ...] = ()  # its entries before the threshold and from there on
     families: tuple[str, ...] = ()  # those whose loader reads the list
     switch: str = ""  # a field without which this one does nothing
+    inclusive: bool = False  # whether the layer that it names is still of the first kind
 
 
 THRESHOLDS = (
     Threshold("first_k_dense_replace", "mlp_layer_types"),
     Threshold("num_dense_layers", "mlp_layer_types"),
     Threshold("moe_layer_start_index"),
+    Threshold("moe_layer_end_index", inclusive=True),
     Threshold("leading_dense_block_count"),
     Threshold(
         "max_window_layers",
@@ -160,7 +166,10 @@ UNCOUNTED = (
 )
 # Fields, and families, with which a layer computes something else at another index.
 INDEX_DEPENDENT = ("scale_attn_by_inverse_layer_idx", "diffllama", "imagegpt", "minimax")
-# Families whose first layer is built differently from the rest.
+# Fields with which every layer computes something else in a stack of another length.
+LENGTH_DEPENDENT = ("scale_depth",)
+# Families whose first or last layer is built differently from the rest.
+LAST_STAYS = ("SD3Transformer2DModel", "MochiTransformer3DModel")
 FIRST_STAYS = ("modernbert", "gguf/modern-bert", "rwkv7", "gguf/rwkv7")
 # Modules that serve a whole stack, but are stored in its first layer.
 IN_FIRST_LAYER = re.compile(

@@ -89,8 +89,8 @@ def _text(families: tuple[str, ...], moves: Moves = _LANGUAGE_MODEL, **rest: Any
 
 
 def _bart(family: str, name: str) -> tuple[Component, ...]:
-    # The shared embedding is stored under any one of three names.
-    embeddings = ("shared.", "encoder.embed_tokens.", "decoder.embed_tokens.")
+    # A shared embedding is stored under any one of three names. An untied side has its own.
+    embeddings = ("encoder.embed_tokens.", "shared.", "decoder.embed_tokens.")
     return (
         Component(
             ("encoder",),
@@ -105,7 +105,7 @@ def _bart(family: str, name: str) -> tuple[Component, ...]:
             (family,),
             {
                 "decoder.": "model.decoder.",
-                **dict.fromkeys(embeddings, "model.decoder.embed_tokens."),
+                **dict.fromkeys(embeddings[::-1], "model.decoder.embed_tokens."),
                 "lm_head.": "lm_head.",
             },
             GENERATOR,
@@ -255,8 +255,12 @@ COMPONENTS = (
     ),
     *_t5("t5", "T5"),
     *_t5("mt5", "MT5"),
+    *_t5("umt5", "UMT5"),
     *_bart("bart", "Bart"),
     *_bart("mbart", "MBart"),
+    *_bart("pegasus", "Pegasus"),
+    *_bart("blenderbot", "Blenderbot"),
+    _bart("m2m_100", "M2M100")[0],  # it has no class for its decoder alone
 )
 
 # What is tried for a family that has no row for a component.

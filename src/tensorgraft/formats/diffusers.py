@@ -132,7 +132,8 @@ def lay_out(checkpoint: Checkpoint, name: str, options: WriteOptions) -> Plan:
     warnings += [
         f"{name}/{CONFIG} may no longer describe its tensors, whose names or shapes have changed"
         for name, model in models.items()
-        if _shapes(model) != _shapes(pipeline.components[name])
+        for old in [pipeline.components[name]]
+        if _shapes(model) != _shapes(old) and _same_but_for_dtype(model.config, old.config)
     ]
     kinds = {name: (c.input.stem, c.input.variant) for name, c in pipeline.components.items()}
     return Plan(
@@ -163,12 +164,12 @@ def _by_component(checkpoint: Checkpoint, pipeline: Pipeline) -> dict[str, dict[
 
 
 def _as_one_model(part: Checkpoint, pipeline: Pipeline) -> Checkpoint:
-    """A part that is exactly one component, under its own names, becomes that model."""
-    homes = {(entry.shard or "").partition("/")[0] for entry in part.stored.values()}
+    """A part of one component becomes that model if it has a config, or is all of it."""
+    homes = {entry.shard.partition("/")[0] for entry in part.stored.values() if entry.shard}
     component = pipeline.components.get(homes.pop()) if len(homes) == 1 else None
-    if component is None or _shapes(part) != _shapes(component):
+    if component is None or (part.config is None and _shapes(part) != _shapes(component)):
         return part
-    return _edited(component, part.stored, part, None)
+    return _edited(component, part.stored, part, part.config)
 
 
 def _edited(
@@ -189,7 +190,7 @@ def _edited(
         # A cast may have spared this component, or have been of this one alone.
         if (dtype := _dtype(moved)) is not None and dtype != _dtype(component.stored):
             config = with_dtype(config, dtype)
-        elif with_dtype(config, DType.F32) == with_dtype(component.config, DType.F32):
+        elif _same_but_for_dtype(config, component.config):
             config = component.config
     return replace(
         component,
@@ -198,6 +199,10 @@ def _edited(
         metadata={**component.metadata, **whole.metadata},
         bases=(component,),
     )
+
+
+def _same_but_for_dtype(a: Mapping[str, Any] | None, b: Mapping[str, Any] | None) -> bool:
+    return with_dtype(a or {}, DType.F32) == with_dtype(b or {}, DType.F32)
 
 
 def _dtype(entries: Mapping[str, Entry]) -> DType | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,9 +14,10 @@ from tensorgraft.families import ties, towers
 from tensorgraft.families.precision import CONFIG_KEYS as DTYPE_KEYS
 from tensorgraft.families.precision import main_dtype
 from tensorgraft.families.towers import Component, Moves
+from tensorgraft.formats.naming import PIPELINE_INDEX
 from tensorgraft.jsontext import pretty
 from tensorgraft.models import skip_lists
-from tensorgraft.models.side_files import settings_in
+from tensorgraft.models.side_files import is_pipeline, settings_in
 from tensorgraft.storage import Memory, Source
 
 _HEAD = "lm_head."
@@ -28,14 +30,14 @@ def components(checkpoint: Checkpoint) -> list[str]:
     >>> tg.components(model)
     []
     """
-    if checkpoint.input.format == "diffusers":
+    if is_pipeline(checkpoint):
         return list(checkpoint.config or ())
     return list(dict.fromkeys(row.names[0] for row in _rows(checkpoint)))
 
 
 def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """One component with its own names, config and side files."""
-    if checkpoint.input.format == "diffusers" and name in components(checkpoint):
+    if is_pipeline(checkpoint) and name in components(checkpoint):
         return _pipeline_model(checkpoint, name)
     row = next((row for row in _rows(checkpoint) if name in row.names), None)
     if row is None or checkpoint.config is None:
@@ -52,6 +54,8 @@ def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
     loader = row.loader or towers.CLASSES.get(config["model_type"], "AutoModel")
     if row.moves.get(_HEAD) and not row.loader:
         part, loader = _language_model(checkpoint, part, config)
+    if loader == "AutoModel":
+        loader = _tower_class(checkpoint.config, config, row.names[0]) or loader
     known = towers.CLASSES.get(config["model_type"]) if loader == "AutoModelForCausalLM" else None
     if architecture := known if loader.startswith("Auto") else loader:
         config["architectures"] = [architecture]
@@ -65,7 +69,7 @@ def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
             f"{checkpoint.config.get('model_type')} is not a known family, so its {name} component "
             "is inferred from the config and names; try the result with `check --load`"
         )
-    line = f"from {row.module} import {loader}; model = {loader}.from_pretrained({{path}})"
+    line = _loading_line(row.module, loader)
     details = {"component": row.names[0], "inferred": not row.families, "load": line}
     return (
         replace(part, config=config)
@@ -75,11 +79,29 @@ def extract_component(checkpoint: Checkpoint, name: str) -> Checkpoint:
 
 
 def _pipeline_model(pipeline: Checkpoint, name: str) -> Checkpoint:
-    """Written to a folder, exactly one model of a pipeline takes its own config along."""
     from tensorgraft.ops.picking import select
     from tensorgraft.ops.renaming import rename
 
-    return rename(select(pipeline, name), {name: ""})
+    details: dict[str, Any] = {"component": name, "inferred": False}
+    match settings_in(pipeline, PIPELINE_INDEX).get(name):
+        case ["diffusers" | "transformers" as library, str(loader)] if loader.isidentifier():
+            details["load"] = _loading_line(library, loader)
+    part = rename(select(pipeline, name), {name: ""})
+    return part.edit({}, config=(pipeline.config or {})[name], files={}, details=details)
+
+
+def _loading_line(module: str, loader: str) -> str:
+    return f"from {module} import {loader}; model = {loader}.from_pretrained({{path}})"
+
+
+def _tower_class(parent: Mapping[str, Any], config: Mapping[str, Any], name: str) -> str | None:
+    """The class of a family's own tower, such as `Blip2VisionModel`, which AutoModel may lack."""
+    own = f"{parent.get('model_type')}_{name}_model".replace("-", "_")
+    match parent.get("architectures"):
+        case [str(whole), *_] if config["model_type"] == own:
+            if stem := re.match(r"([A-Za-z]\w*?)(For[A-Z]|Model\Z)", whole):
+                return f"{stem[1]}{name.title()}Model"
+    return None
 
 
 def _rows(checkpoint: Checkpoint) -> Iterator[Component]:

@@ -135,8 +135,7 @@ def with_skip_lists(
     config: Config, stack: Stack, others: Sequence[Stack], order: Sequence[int]
 ) -> Mapping[str, Any]:
     """The config with the stack's modules renumbered in its quantisation settings."""
-    word = stack.name.rpartition(".")[2]
-    rivals = [other for other in others if other.name.rpartition(".")[2] == word]
+    rivals = [other for other in others if other.word == stack.word]
 
     def is_ours(lead: str) -> bool:
         # A loader's name for a module may differ from the stored one, so the nearest stack wins.
@@ -145,4 +144,4 @@ def with_skip_lists(
 
         return all(distance(stack) <= distance(rival) for rival in rivals)
 
-    return skip_lists.with_modules(config, skip_lists.renumbering(word, order, is_ours))
+    return skip_lists.with_modules(config, skip_lists.renumbering(stack.word, order, is_ours))

@@ -120,14 +120,18 @@ def _is_off(edit: Rewrite, rule: Threshold | Period) -> bool:
 
 
 def _threshold(edit: Rewrite, rule: Threshold) -> None:
-    limit = edit.get(rule.field)
+    limit = edit.get(rule.field) + rule.inclusive
+    if edit.get(rule.field) < 0:  # which stands for no threshold at all
+        edit.known.add(rule.field)
+        return
     after = edit.gathered([index >= limit for index in range(edit.count)])
-    edit.put(rule.field, after.count(False))
+    edit.put(rule.field, after.count(False) - rule.inclusive)
     if after == sorted(after) or _is_off(edit, rule):
         return
     if not edit.get(rule.listed):
         if edit.section.family not in rule.families:
-            edit.forbid(rule.field, f"is {limit}, so the layers below {limit} must come first")
+            reason = f"is {edit.get(rule.field)}, so the layers below {limit} must come first"
+            edit.forbid(rule.field, reason)
             return
         edit.put(rule.listed, [rule.values[late] for late in after])
     _warn_of_override(edit, rule)
@@ -156,9 +160,9 @@ def _period(edit: Rewrite, rule: Period) -> None:
     else:
         edit.forbid(
             rule.field,
-            f"{'is' if given else 'is unset, which means a period of'} {length}: layers "
+            f"{'is' if given else 'is unset, which means a period of'} {length}: the layers at "
             f"{some(range(place, edit.count, length))} differ from the rest, and the pattern "
-            f"must hold; move or drop {length} layers at a time",
+            f"must hold; drop the last layers, or move or drop {length} at a time",
         )
 
 
@@ -170,6 +174,14 @@ def _check_positions(edit: Rewrite) -> None:
     family = edit.section.family
     if family in tables.FIRST_STAYS and (edit.order[0] != 0 or 0 in edit.order[1:]):
         edit.forbid("model_type", f"is {family}, whose layer 0 is unlike the rest and stays first")
+    last = edit.count - 1
+    if family in tables.LAST_STAYS and (edit.order[-1] != last or last in edit.order[:-1]):
+        edit.forbid(
+            "_class_name", f"is {family}, whose layer {last} is unlike the rest and stays last"
+        )
+    if len(edit.order) != edit.count:
+        for key in edit.section.marks(tables.LENGTH_DEPENDENT):
+            edit.warn(key, "is scaled by the number of layers, so none will behave as it did")
     moved = [old for new, old in enumerate(edit.order) if new != old]
     for cause in edit.section.marks(tables.INDEX_DEPENDENT):
         if moved:
@@ -181,6 +193,7 @@ def _check_positions(edit: Rewrite) -> None:
 
 def _warn_of_unknown(edit: Rewrite) -> None:
     known = {*edit.known, *tables.HARMLESS, *tables.COUNTS, *tables.DECODER_COUNTS}
+    known |= {*tables.OWN_COUNTS.values(), *tables.LENGTH_DEPENDENT}
 
     def is_layer_like(key: str, value: object) -> bool:
         if isinstance(value, list) and len(value) == edit.count:

@@ -8,13 +8,13 @@ from typing import Any
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.configs import config_changes
 from tensorgraft.errors import EditError, PatternError, refuse
-from tensorgraft.families.layers import IN_FIRST_LAYER, LAYER_LIST
+from tensorgraft.families.layers import COUNTS, IN_FIRST_LAYER, LAYER_LIST, TOWER_WORDS
 from tensorgraft.jsontext import pretty
 from tensorgraft.models import layer_config
 from tensorgraft.models.layer_fields import Rewrite
 from tensorgraft.models.orders import Indices, described, new_order
 from tensorgraft.models.side_files import GENERATION_CONFIG, settings_in
-from tensorgraft.models.stacks import Stack, find_stacks
+from tensorgraft.models.stacks import Stack, find_stacks, words
 from tensorgraft.pattern import Pattern, write_indices
 from tensorgraft.storage import Memory
 from tensorgraft.text import counted, some
@@ -26,7 +26,7 @@ def layers(
     """Keep these layers in the order written, or drop those. Names and config follow.
 
     Layers are written `0..11,18..` or as a list, and one that is kept twice is copied. `stack`
-    is a pattern for the stack to edit, where a model has several.
+    picks one of several stacks, by a pattern or by a word of its name, such as `decoder`.
 
     >>> tg.layers(model, keep="0,2..3,3").config["num_hidden_layers"]
     4
@@ -59,6 +59,8 @@ def layers(
             if (new := layer_config.with_head_lists(old, order)) != old:
                 files = {**files, GENERATION_CONFIG: Memory(pretty(new), GENERATION_CONFIG)}
                 details["generation_config"] = list(config_changes(old, new))
+    if config is None and len(kept) != count:
+        warnings += _stale_settings(checkpoint, count)
     if count < total and len(kept) != count:
         warnings.append(
             f"{counted(total - count, 'layer')} for predicting further tokens moved from "
@@ -88,7 +90,10 @@ def _choose(checkpoint: Checkpoint, stacks: Sequence[Stack], pattern: str | None
     found = stacks
     if pattern is not None:
         matches = Pattern(pattern).match
-        found = [stack for stack in stacks if matches(stack.name)]
+        spellings = set(TOWER_WORDS.get(pattern, [pattern]))
+        found = [stack for stack in stacks if matches(stack.name)] or [
+            stack for stack in stacks if spellings.intersection(words(stack.name))
+        ]
         if not found:
             title = f"--stack {pattern!r} matches none of the stacks in {source}:"
             refuse(title, listing(stacks), PatternError)
@@ -129,6 +134,19 @@ def _renumbered(
         for repeat, new in enumerate(targets.get(name, ())):
             result[f"{stack.prefix}{new}{stack.inside(name)}"] = entry.copied() if repeat else entry
     return result
+
+
+def _stale_settings(checkpoint: Checkpoint, count: int) -> list[str]:
+    """Warnings of the old count in a training checkpoint, whose settings are not edited."""
+    facts = checkpoint.envelope.facts if checkpoint.envelope else {}
+    groups = {"": facts} | {f"{k}.": v for k, v in facts.items() if isinstance(v, Mapping)}
+    return [
+        f"{prefix}{key} in {checkpoint.input.name} is still {count}: a checkpoint's own settings "
+        "are not edited"
+        for prefix, settings in groups.items()
+        for key in COUNTS
+        if settings.get(key) == count
+    ]
 
 
 def _unexplained(checkpoint: Checkpoint, stack: Stack, edit: Rewrite) -> list[str]:

@@ -6,10 +6,16 @@ from typing import Any
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import FormatError
+from tensorgraft.formats.naming import PIPELINE_INDEX
 from tensorgraft.jsontext import parse_object
 
 GENERATION_CONFIG = "generation_config.json"
 MAX_SETTINGS_BYTES = 50_000_000
+
+
+def is_pipeline(checkpoint: Checkpoint) -> bool:
+    """Whether it is a diffusers pipeline, and not a part that was taken from one."""
+    return checkpoint.input.format == "diffusers" and PIPELINE_INDEX in checkpoint.files
 
 
 def settings_in(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

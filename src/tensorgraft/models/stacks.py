@@ -27,6 +27,11 @@ class Stack:
         return self.prefix[:-1]
 
     @property
+    def word(self) -> str:
+        """The last part of its name."""
+        return self.name.rpartition(".")[2]
+
+    @property
     def size(self) -> int:
         """The number of tensors."""
         return sum(map(len, self.layers.values()))
@@ -39,7 +44,7 @@ class Stack:
     @property
     def is_named_so(self) -> bool:
         """Whether its name calls it a stack of layers, as that of `mlp.0`, `mlp.2` does not."""
-        return self.name.rpartition(".")[2] in STACKS
+        return self.word in STACKS
 
     @property
     def is_decoder(self) -> bool:
@@ -81,7 +86,7 @@ class Section:
         """The outermost section."""
         architecture = config.get("general.architecture")
         if not isinstance(architecture, str):
-            return Section(config, str(config.get("model_type")))
+            return Section(config, _family(config, "this model"))
         prefix = f"{architecture}.{tower}"
         fields = {k.removeprefix(prefix): v for k, v in config.items() if k.startswith(prefix)}
         return Section(fields, f"gguf/{architecture}", prefix=prefix)
@@ -97,8 +102,8 @@ class Section:
     def children(self) -> Iterator[Section]:
         for key, value in self.fields.items():
             if isinstance(value, Mapping):
-                family = value.get("model_type") or f"{self.family}_{key.removesuffix('_config')}"
-                yield Section(value, str(family), (*self.path, key))
+                family = _family(value, f"{self.family}_{key.removesuffix('_config')}")
+                yield Section(value, family, (*self.path, key))
 
     def walk(self) -> Iterator[Section]:
         """This section and all those inside it."""
@@ -116,8 +121,9 @@ class Section:
 
     def counts(self, stack: Stack) -> list[str]:
         """The fields that could give a stack's length, the most specific first."""
-        own = self.numbers(tables.DECODER_COUNTS) if stack.is_decoder else []
-        return own or self.numbers(tables.COUNTS)
+        own = self.numbers([tables.OWN_COUNTS.get(stack.word, "")])
+        decoder = self.numbers(tables.DECODER_COUNTS) if stack.is_decoder else []
+        return own or decoder or self.numbers(tables.COUNTS)
 
     def extra_layers(self) -> int:
         """How many layers for predicting further tokens may follow the others."""
@@ -133,6 +139,10 @@ class Section:
             return {**config, **{self.prefix + key: value for key, value in changes.items()}}
         first, inner = self.path[0], replace(self, path=self.path[1:])
         return {**config, first: inner.updated(config[first], changes)}
+
+
+def _family(fields: Config, default: str) -> str:
+    return str(fields.get("model_type") or fields.get("_class_name") or default)
 
 
 def section_of(config: Config, stack: Stack) -> Section:

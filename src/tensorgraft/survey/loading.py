@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tensorgraft.api.opening import from_arrays
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import Error, Findings
 from tensorgraft.families import layers
 from tensorgraft.models import skip_lists
+from tensorgraft.models.side_files import is_pipeline
 from tensorgraft.models.stacks import Config, Section
 from tensorgraft.text import counted, natural, some
 
@@ -34,6 +36,8 @@ def check_load(checkpoint: Checkpoint, *, strict: bool = True) -> Findings:
     except ImportError as error:
         raise Error(f"--load needs {error.name}: pip install {' '.join(PACKAGES)}") from None
     checkpoint.open_shards()
+    if is_pipeline(checkpoint):
+        return _check_pipeline(checkpoint, strict)
     try:
         with _quiet(transformers):
             loader, report = _load(transformers, checkpoint)
@@ -69,6 +73,23 @@ def check_load(checkpoint: Checkpoint, *, strict: bool = True) -> Findings:
     return findings + (Findings(absent) if strict else Findings((), absent))
 
 
+def _check_pipeline(pipeline: Checkpoint, strict: bool) -> Findings:
+    """Check those of a pipeline's models that are transformers' own, such as text encoders."""
+    problems, notes, unchecked = [], [], []
+    for name, config in (pipeline.config or {}).items():
+        prefix = f"{name}."
+        own = {n.removeprefix(prefix): t for n, t in pipeline.items() if n.startswith(prefix)}
+        if own and "model_type" in config:
+            found = check_load(from_arrays(own, config=config), strict=strict)
+            problems += [f"{name}: {problem}" for problem in found.problems]
+            notes += [f"{name}: {warning}" for warning in found.warnings]
+        elif own:
+            unchecked.append(name)
+    if unchecked:
+        notes.append(f"--load did not check {some(unchecked, 8)}, which only diffusers loads")
+    return Findings(problems, notes)
+
+
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
     logging = transformers.utils.logging
@@ -87,6 +108,10 @@ def _quiet(transformers: Any) -> Iterator[None]:
 def _load(transformers: Any, checkpoint: Checkpoint) -> tuple[str, Mapping[str, Any]]:
     if checkpoint.config is None or Section.of(checkpoint.config).is_gguf:
         raise _Unloadable(f"{checkpoint.input.name} has no config.json for transformers to load")
+    if not (checkpoint.config.get("model_type") or checkpoint.config.get("architectures")):
+        raise _Unloadable(
+            f"the config of {checkpoint.input.name} has no model_type, which transformers needs"
+        )
     for section in Section.of(checkpoint.config).walk():
         for key in section.numbers((*layers.COUNTS, *layers.DECODER_COUNTS)):
             if section.fields[key] > MAX_LAYERS:
@@ -132,7 +157,8 @@ def _loader(transformers: Any, config: Config, has_head: bool) -> Any:
         config_class = transformers.CONFIG_MAPPING[family]
         if name is None:
             plain, causal = transformers.MODEL_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            is_causal = config_class in causal and (has_head or config_class not in plain)
+            predicts = has_head or config.get("is_decoder") or config_class not in plain
+            is_causal = predicts and config_class in causal
             loader = (causal if is_causal else plain).get(config_class, None)
         elif loader is None:
             # Encoders and towers are often in their family's module only.
