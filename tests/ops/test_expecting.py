@@ -74,3 +74,26 @@ def test_an_implied_head_is_present_and_never_unexpected():
 )
 def test_each_kind_of_expectation_can_fail(options, message):
     assert message in problems(of_shapes({"w.0": (7, 3)}, config={"n": 2}), **options)
+
+
+@pytest.mark.parametrize("turned", ["in", "out"])
+def test_of_two_tensors_that_disagree_the_transposed_one_is_blamed(turned):
+    shapes = {"in": (20, 6), "out": (6, 20), "a": (6,), "b": (6,)}
+    model = of_shapes({**shapes, turned: shapes[turned][::-1]})
+    (line,) = problems(model, shapes={"in": ["V", "H"], "out": ["H", "V"], "{a,b}": ["H"]})
+    assert line.startswith(repr(turned))
+    assert "V=20" in line
+
+
+@pytest.mark.parametrize("shape", ["ab", [None, 3], 3])
+def test_a_shape_that_is_not_a_list_of_sizes_is_refused(shape):
+    with pytest.raises(tg.EditError, match="a shape is a list of sizes"):
+        tg.expect(of_shapes({"w": (2, 3)}), shapes={"w": shape})
+
+
+def test_require_names_what_is_absent_and_only_warns_without_strict():
+    names = ["model.norm.weight", "model.layers.9", "lm_head"]
+    (problem,) = tg.check(toy_model(0), require=names).problems
+    assert "'model.layers.9'" in problem
+    lenient = tg.check(toy_model(0), require=names, strict=False)
+    assert (lenient.ok, list(lenient.warnings)) == (True, [problem])

@@ -118,3 +118,20 @@ def test_a_step_that_cannot_be_done_says_why(op, pattern, options, message):
     model = tg.from_arrays({"x": np.ones((4, 6)), "row": np.ones(6), "ids": np.arange(3)})
     with pytest.raises(tg.EditError, match=message):
         getattr(tg, op)(model, pattern, **options)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((4, 3), (3,)), ((3,), (3, 5)), ((3,), (3,)), ((2, 4, 3), (3,)), ((3,), (2, 3, 5))],
+)
+def test_a_vector_multiplies_as_in_numpy(left, right):
+    a, b = (np.arange(np.prod(shape), dtype="f4").reshape(shape) for shape in (left, right))
+    product = tg.matmul(tg.from_arrays({"a": a, "b": b}), "a", other="b")["a"]
+    np.testing.assert_array_equal(product.numpy(), a @ b, strict=True)
+
+
+def test_an_axis_or_indices_of_the_wrong_type_are_refused():
+    with pytest.raises(tg.EditError, match=r"has no axis \(0, 1\)"):
+        tg.flip(toy_model(0), EMBEDDING, axis=(0, 1))
+    with pytest.raises(tg.EditError, match="indices: give a list"):
+        tg.take(toy_model(0), EMBEDDING, indices=1)

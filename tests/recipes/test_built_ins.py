@@ -24,6 +24,7 @@ from transformers import (
 )
 
 import tensorgraft as tg
+from examples.toy_model import toy_model
 from tensorgraft.recipes import catalogue
 from tensorgraft.recipes.catalogue import recognise
 
@@ -290,3 +291,14 @@ def test_the_list_has_every_built_in(cli):
     assert list(listed["recipes"]) == ["llama-to-phi3", "mamba-hf-to-kizzasi", "phi3-to-llama"]
     assert list(listed["layouts"]) == list(EXAMPLES)
     assert max(map(len, cli("run", "--list").out.splitlines())) <= 80
+
+
+def test_a_scaled_rotary_embedding_is_refused_with_the_reason():
+    model = tg.configure(toy_model(0), set={"rope_parameters.rope_type": "llama3"})
+    with pytest.raises(tg.EditError, match=r"Phi-3 has .* to scale the rotary.*\n.*'llama3'"):
+        tg.run("llama-to-phi3", model)
+
+
+def test_a_recipe_run_the_wrong_way_names_the_layout_that_the_input_has():
+    with pytest.raises(tg.EditError, match="hf-phi3; it has the names of hf-llama"):
+        tg.run("phi3-to-llama", toy_model(0))

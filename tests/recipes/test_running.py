@@ -309,3 +309,18 @@ def test_any_recipe_runs_or_gets_an_error_of_ours(text):
     with contextlib.suppress(tg.Error):
         result = tg.run(text, model=tg.from_arrays(arrays), allow_lossy=True)
         assert all(array.shape == result[name].shape for name, array in result.numpy().items())
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ('op = "concat"', "did you mean 'fuse'"),
+        ('op = "transpose"', "did you mean 'rearrange'"),
+        ('op = "select", pattern = []', "key 'pattern' is empty"),
+        (f'op = "add", pattern = "*", value = {10**400}', "key 'value': .* does not fit"),
+    ],
+    ids=["concat", "transpose", "empty", "huge"],
+)
+def test_a_step_from_another_tool_or_without_meaning_is_explained(step, message):
+    with pytest.raises(tg.InputError, match=message):
+        tg.run(f"version = 1\nstep = [{{ {step} }}]", toy_model(0))

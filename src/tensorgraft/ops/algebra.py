@@ -18,6 +18,7 @@ from tensorgraft.pattern import Template
 from tensorgraft.tensor import Tensor
 from tensorgraft.tensor.casting import widen
 from tensorgraft.tensor.maths import Mapped, Product
+from tensorgraft.tensor.reshaping import reshape
 
 
 def matmul(
@@ -43,7 +44,7 @@ def matmul(
         raise EditError("matmul needs `other`, the name of the right factor")
 
     def multiply(name: str, left: Tensor, right: Tensor) -> Tensor:
-        return rounded(Product(left, right), name, left, right)
+        return rounded(_matrix_product(left, right), name, left, right)
 
     step = {"op": "matmul", "other": other, "to": to, "keep": keep}
     return _paired(checkpoint, patterns, where, exclude, donor, step, multiply)
@@ -112,6 +113,18 @@ def add(
     step = {"op": "add", "other": other, "times": times, "keep": keep}
     change = partial(_elementwise, partial(_sum, times))
     return _paired(checkpoint, patterns, where, exclude, donor, step, change)
+
+
+def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    """As in NumPy, a vector is a row on the left and a column on the right."""
+    if 1 not in (left.ndim, right.ndim) or left.shape[-1:] != right.shape[-2:][:1]:
+        return Product(left, right)
+    product = Product(
+        reshape(left, (1, *left.shape)) if left.ndim == 1 else left,
+        reshape(right, (*right.shape, 1)) if right.ndim == 1 else right,
+    )
+    rows, columns = left.shape[-2:-1], right.shape[1:][-1:]
+    return reshape(product, (*product.shape[:-2], *rows, *columns))
 
 
 def _finite(number: float, key: str) -> float:

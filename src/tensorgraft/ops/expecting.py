@@ -39,13 +39,15 @@ def expect(
     dtype: object = None,
     config: Mapping[str, Any] | None = None,
     complete: bool = False,
+    reason: str | None = None,
 ) -> Checkpoint:
     """Fail, with every problem at once, unless the checkpoint is as described.
 
     Each pattern must match. `shapes` and `optional` give the shapes of whole names; a word in a
     shape that is not a config field is a symbol, which later steps can use as a size. `count`
     is the number of values of a capture, `sizes` are equations, `config` holds the values that
-    a field may have if it is set, and with `complete` any other tensor is an error.
+    a field may have if it is set, and with `complete` any other tensor is an error. `reason`
+    tells whoever meets the error why this is expected.
 
     >>> tg.expect(model, shapes={"*.up_proj.weight": ["2 * half", "width"]}).details["sizes"]
     {'width': 8, 'half': 8}
@@ -54,7 +56,7 @@ def expect(
     found = fit(checkpoint, listed(*patterns), dtype=dtype, config=config, **given)
     others = unexpected(checkpoint, found.named) if complete else []
     refuse(
-        f"{checkpoint.input.name} is not as expected:",
+        f"{checkpoint.input.name} is not as expected{f'. {reason}' if reason else ''}:",
         [*found.conflicts, *found.misshapen.values(), *absences(found.missing, others)],
     )
     symbols = {**checkpoint.details.get(SYMBOLS, {}), **found.sizes}
@@ -83,6 +85,9 @@ def fit(
 ) -> Fit:
     """Compare a checkpoint with the options of `expect`. Only headers are read."""
     described = {**(shapes or {}), **(optional or {})}
+    for text, shape in described.items():
+        if isinstance(shape, str) or not isinstance(shape, Sequence) or None in shape:
+            raise EditError(f"{text!r}: a shape is a list of sizes, or of '_', not {shape!r}")
     matched = {text: _matches(checkpoint, text, whole=True) for text in described}
     prefixes = [_matches(checkpoint, text, whole=False) for text in patterns]
     required = [*prefixes, *(matched[text] for text in shapes or {})]
@@ -94,12 +99,11 @@ def fit(
     wanted = [(m.name, described[text]) for text in described for m in matched[text].matches]
     counts = [(c, size, _count(c, seen)) for c, size in (count or {}).items()]
     lengths = [
-        pair
+        list(zip(shape, checkpoint[name].shape, strict=True))
         for name, shape in wanted
         if len(shape) == checkpoint[name].ndim
-        for pair in zip(shape, checkpoint[name].shape, strict=True)
     ]
-    symbols = Symbols(checkpoint, lengths + [(size, n) for _, size, n in counts], sizes or {})
+    symbols = Symbols(checkpoint, lengths + [[(size, n)] for _, size, n in counts], sizes or {})
 
     conflicts = [
         *config_conflicts(checkpoint.config, config or {}),
@@ -165,7 +169,7 @@ def _wrong_dtypes(
     checkpoint: Checkpoint, names: Collection[str], dtype: object
 ) -> Iterator[tuple[str, str]]:
     if dtype is not None:
-        allowed = [DType.parse(d) for d in (dtype if isinstance(dtype, list) else [dtype])]
+        allowed = [DType.parse(d) for d in (dtype if isinstance(dtype, list | tuple) else [dtype])]
         for name in names:
             if (found := checkpoint[name].dtype) not in allowed:
                 yield name, f"{name!r} is {found}; expected {' or '.join(allowed)}"

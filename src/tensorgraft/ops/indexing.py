@@ -61,6 +61,8 @@ def take(
     >>> tg.take(model, "model.norm", indices="6..,0")["model.norm.weight"]
     <Tensor BF16 [3]>
     """
+    if not isinstance(indices, Iterable):
+        raise EditError(f"indices: give a list, or text such as '0..3,7', not {indices!r}")
     given = (
         indices
         if isinstance(indices, str)

@@ -15,19 +15,23 @@ ANY = "_"
 class Symbols:
     """The names in some sizes, and their values where those are known or can be inferred.
 
-    `lengths` pairs each size with the length that was found for it. A symbol takes the value
-    that most axes give it, so that the odd tensor is blamed even when it comes first.
+    Each of `shapes` pairs the sizes of one tensor with the lengths that it has. A symbol takes
+    the value that most axes give it, so that the odd tensor is blamed even when it comes first.
+    A tensor that is already wrong along another axis counts half.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        lengths: Iterable[tuple[Size, int]],
+        shapes: Iterable[Iterable[tuple[Size, int]]],
         equations: Mapping[str, Size],
     ) -> None:
-        self._lengths = Counter((str(size), n) for size, n in lengths if size != ANY)
+        self._shapes = Counter(
+            tuple((str(size), n) for size, n in shape if size != ANY) for shape in shapes
+        )
         self._equations = {name: str(size) for name, size in equations.items()}
-        texts = [*(text for text, _ in self._lengths), *equations, *self._equations.values()]
+        texts = [text for shape in self._shapes for text, _ in shape]
+        texts += [*equations, *self._equations.values()]
         names = (name for text in dict.fromkeys(texts) for name in arithmetic.names_in(text))
         self.values = {n: size for n in names if (size := known_size(checkpoint, n)) is not None}
         while found := self._defined() or self._voted(bare=True) or self._voted(bare=False):
@@ -71,13 +75,18 @@ class Symbols:
         }
 
     def _voted(self, *, bare: bool) -> dict[str, int]:
+        """The symbols that have a clear winner, or else those that are tied."""
         votes: dict[str, Counter[int]] = {}
-        for (text, length), weight in self._lengths.items():
-            unknown = self._unknown(text)
-            if len(unknown) == 1 and (text.strip() == unknown[0]) == bare:
-                if (value := self._solved(text, unknown[0], length)) is not None:
-                    votes.setdefault(unknown[0], Counter())[value] += weight
-        return {name: counts.most_common(1)[0][0] for name, counts in votes.items()}
+        for shape, count in self._shapes.items():
+            sound = all(self._value(text) in (None, length) for text, length in shape)
+            for text, length in shape:
+                unknown = self._unknown(text)
+                if len(unknown) == 1 and (text.strip() == unknown[0]) == bare:
+                    if (value := self._solved(text, unknown[0], length)) is not None:
+                        votes.setdefault(unknown[0], Counter())[value] += count * (1 + sound)
+        ranked = {name: [*counts.most_common(2), (0, 0)] for name, counts in votes.items()}
+        clear = {name: top for name, top in ranked.items() if top[0][1] > top[1][1]}
+        return {name: top[0][0] for name, top in (clear or ranked).items()}
 
     def _solved(self, text: str, name: str, length: int) -> int | None:
         """The value of `name` that makes the size come to `length`, if the size is linear in it."""

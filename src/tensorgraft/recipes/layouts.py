@@ -12,6 +12,8 @@ from tensorgraft.ops.selection import listed
 from tensorgraft.ops.sizes import SYMBOLS
 from tensorgraft.recipes.reading import load
 
+_NOT_FOR_FIT = ("pattern", "complete", "reason")
+
 
 def check_layout(
     checkpoint: Checkpoint, layout: str | os.PathLike[str], *, strict: bool = True, folder: str = ""
@@ -31,7 +33,7 @@ def check_layout(
     fits = []
     sizes: dict[str, int] = {}
     for step in recipe.steps:
-        options = {k: v for k, v in step.options.items() if k not in ("pattern", "complete")}
+        options = {k: v for k, v in step.options.items() if k not in _NOT_FOR_FIT}
         so_far = replace(checkpoint, details={SYMBOLS: sizes})
         try:
             fits.append(fit(so_far, listed(step.options.get("pattern")), **options))

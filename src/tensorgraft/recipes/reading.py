@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tensorgraft import storage
 from tensorgraft.errors import Error, InputError, refuse
 from tensorgraft.recipes import catalogue
-from tensorgraft.recipes.steps import COMMON, LITERAL_NAMES, OPERATIONS, TEXT, WHOLE, Kind
+from tensorgraft.recipes.steps import COMMON, LITERAL_NAMES, OPERATIONS, SYNONYMS, TEXT, WHOLE, Kind
 from tensorgraft.text import did_you_mean, human_size, some
 
 VERSION = 1
@@ -139,10 +139,9 @@ def _step(
 ) -> Step:
     op = table.pop("op", None)
     if not isinstance(op, str) or op not in OPERATIONS:
-        hint = (
-            did_you_mean(str(op).lower(), OPERATIONS)
-            or f"\n  the choices are {some(OPERATIONS, 30)}"
-        )
+        word = str(op).lower()
+        near = did_you_mean(SYNONYMS.get(word, word), OPERATIONS)
+        hint = near or f"\n  the choices are {some(OPERATIONS, 30)}"
         fault = "is missing" if op is None else f"is {op!r}, which is not an operation"
         problems.append(f"step {number}: key 'op' {fault}{hint}")
         return Step(number, "", {})
@@ -175,6 +174,9 @@ def _checked(
             known = [*kinds, *also]
             hint = did_you_mean(key, known) or f"\n  the keys are {some(known, 30)}"
             problems.append(f"{place}unknown key {key!r}{hint}")
+            continue
+        if value == [] and f"{key}!" in keys:
+            problems.append(f"{place}key {key!r} is empty")
             continue
         try:
             values[key] = kinds[key].read(value)

@@ -15,6 +15,7 @@ from tensorgraft.ops.selection import listed
 from tensorgraft.ops.sizes import SYMBOLS
 from tensorgraft.pattern import Pattern, Rule
 from tensorgraft.recipes import losses
+from tensorgraft.recipes.catalogue import recognise
 from tensorgraft.recipes.layouts import check_layout
 from tensorgraft.recipes.reading import Recipe, Step, load, located
 from tensorgraft.storage import Location
@@ -127,7 +128,11 @@ def _sizes_in(recipe: Recipe, layout: str | None, model: Checkpoint, role: str) 
     if layout is None:
         return {}
     findings = check_layout(model, layout, folder=recipe.folder)
-    refuse(f"{recipe.name}: the {role} does not fit the layout {layout}:", findings.problems)
+    if not findings.ok:
+        others = [name for name in recognise(model).get("layouts", ()) if name != layout]
+        instead = f"; it has the names of {some(others)}" if others else ""
+        title = f"{recipe.name}: the {role} does not fit the layout {layout}{instead}:"
+        refuse(title, findings.problems)
     return dict(findings.details["sizes"])
 
 

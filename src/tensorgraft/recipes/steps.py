@@ -24,6 +24,8 @@ def _of(*types: type, check: Callable[[str], object] = str) -> Callable[[Any], A
             raise TypeError
         if isinstance(value, str):
             check(value)
+        elif isinstance(value, int) and value.bit_length() > 64:
+            raise InputError("the number does not fit in 64 bits")
         return value
 
     return read
@@ -171,7 +173,18 @@ OPERATIONS: dict[str, dict[str, Kind]] = {
         "dtype": Kind("a dtype, or a list of dtypes", _one_or_more(_dtype)),
         "config": Kind("a table", _table_of(_of(str, int, float, bool, list))),
         "complete": FLAG,
+        "reason": TEXT,
     },
+}
+
+# What other tools call some of these.
+SYNONYMS = {
+    **dict.fromkeys(["cat", "concat", "concatenate", "join"], "fuse"),
+    **dict.fromkeys(["transpose", "permute", "reshape", "squeeze", "unsqueeze"], "rearrange"),
+    **dict.fromkeys(["delete", "remove"], "drop"),
+    **dict.fromkeys(["mean", "sum"], "reduce"),
+    **dict.fromkeys(["mul", "multiply"], "scale"),
+    "chunk": "split",
 }
 
 # What the runner reads of any step but `expect`.

@@ -23,8 +23,8 @@ _MAX_RUNS = 1024  # more runs than this are gathered in blocks, not copied one b
 
 def axis_of(tensor: Tensor, axis: int) -> int:
     """`axis` counted from the front."""
-    if not -tensor.ndim <= axis < tensor.ndim:
-        raise EditError(f"shape {list(tensor.shape)} has no axis {axis}")
+    if axis not in range(-tensor.ndim, tensor.ndim):
+        raise EditError(f"shape {list(tensor.shape)} has no axis {axis!r}")
     return axis % tensor.ndim
 
 
