@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
+from tensorgraft.api.opening import opened
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import Findings, InputError
 from tensorgraft.models.lora import records
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 Model = TypeVar("Model", bound="Checkpoint | Module")
+
+_STORED = (Checkpoint, str, os.PathLike, bytes)
 
 
 def capture_lora(
@@ -69,7 +73,7 @@ def restore_lora(
     """
     before = _viewed(into, options)
     after = records.restore_lora(record, into=before, base_id=base_id, **options)
-    if isinstance(into, Checkpoint):
+    if isinstance(into, _STORED):
         return after  # type: ignore[return-value]
     from tensorgraft.torch.adapters import assign
 
@@ -79,8 +83,8 @@ def restore_lora(
 
 def _viewed(model: Checkpoint | Module, options: Options) -> Checkpoint:
     """A module as a checkpoint. Its adapter's name and config fill the gaps in `options`."""
-    if isinstance(model, Checkpoint):
-        return model
+    if isinstance(model, _STORED):
+        return opened(model)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         raise InputError(f"expected a checkpoint or a torch module, not a {type(model).__name__}")

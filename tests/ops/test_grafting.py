@@ -97,7 +97,6 @@ def test_an_empty_template_strips_the_prefix():
         (["m"], {"exclude": "typo"}, "'typo' matches none"),
         (["m"], {"leftovers": "yes"}, "'drop' or 'keep'"),
         (["m.{a,b}"], {"to": "x"}, "would both be 'x'"),
-        (["m"], {"donor": "tuned/"}, "open it first"),
     ],
 )
 def test_bad_arguments(patterns, options, message):
@@ -306,3 +305,15 @@ def test_between_two_quantisations_of_a_gguf_model(tmp_path, cli):
 
     assert read(mixed) == {name: read(large if "ffn" in name else small)[name] for name in names}
     assert gguf.GGUFReader(mixed).fields["llama.block_count"].contents() == 2
+
+
+def test_a_layer_beyond_the_last_is_given_the_way_out(llama, tmp_path):
+    base = tg.open(llama)
+    (warning,) = tg.graft(base, "model.layers.3", donor=base, to="model.layers.12").warnings
+    assert "`layers --keep`" in warning
+    longer = tg.layers(base, keep="0..11,11")
+    report = tg.save(
+        tg.graft(longer, "model.layers.3", donor=base, to="model.layers.12"), tmp_path / "out"
+    )
+    assert not report.warnings
+    assert len(loaded(AutoModelForCausalLM, tmp_path / "out").model.layers) == 13

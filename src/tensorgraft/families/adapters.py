@@ -33,6 +33,9 @@ RESPELLINGS = (
     (r"(\.experts(\.\d+)?)\.w1\.", r"\1.gate_proj."),
     (r"(\.experts(\.\d+)?)\.w3\.", r"\1.up_proj."),
     (r"(\.experts(\.\d+)?)\.w2\.", r"\1.down_proj."),
+    (r"\.mlp\.router\.(layer\.)?weight$", ".mlp.gate.weight"),
+    (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
+    (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
     (r"\bvision_model\.", ""),
 )
 
@@ -53,6 +56,13 @@ PROJECTIONS = {
 
 # Families whose fused experts hold gate and up in alternate rows, not in halves.
 INTERLEAVED = ("gpt_oss",)
+
+# How the name of the class ends, for each of PEFT's tasks that trains a head of its own.
+HEAD_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),

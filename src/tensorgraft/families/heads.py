@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-from tensorgraft.families.roles import role_of, stack_of
+from tensorgraft.families.roles import ROLES, stack_of
 
 # What a config says of its labels. A head means nothing under another model's.
 LABEL_FIELDS = (
@@ -33,7 +35,24 @@ ROW_FIELDS = {
 # The last layer of a classifier, with a row for each label.
 LABEL_ROWS = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
 
+_HEAD = re.compile(rf"(^|\.)({ROLES['head']})(\.|$)")
+
 
 def is_head(name: str) -> bool:
     """Whether a tensor belongs to a task head, which sits outside the stacks of layers."""
-    return role_of(name) == "head" and stack_of(name) is None
+    return _HEAD.search(name) is not None and stack_of(name) is None
+
+
+def with_unnamed_labels(config: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """The config with `count` labels, called what transformers calls them by default."""
+    labels = [f"LABEL_{i}" for i in range(count)]
+    return {key: config[key] for key in config if key not in LABEL_FIELDS} | {
+        "id2label": {str(i): label for i, label in enumerate(labels)},
+        "label2id": {label: i for i, label in enumerate(labels)},
+    }
+
+
+def architecture(config: Mapping[str, Any] | None) -> str:
+    """The class that a config names, or an empty string."""
+    names = (config or {}).get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""

@@ -20,6 +20,7 @@ BODIES = {
 }
 
 _LEGACY = ((r"\bLayerNorm\.gamma$", "LayerNorm.weight"), (r"\bLayerNorm\.beta$", "LayerNorm.bias"))
+_MIXTRAL = ((r"\.block_sparse_moe\.", ".mlp."),)
 _VIT = (
     (r"\bencoder\.layer\.", "layers."),
     (r"\battention\.attention\.(?:(q)uery|(k)ey|(v)alue)\.", r"attention.\1\2\3_proj."),
@@ -42,12 +43,30 @@ _QWEN_VL = (
 LOADED_NAMES: dict[str, tuple[tuple[str, str], ...]] = {
     "": _LEGACY,
     "gpt_neox": ((r"^embed_out\.", "lm_head."),),
-    **dict.fromkeys(("mixtral", "minimax"), ((r"\.block_sparse_moe\.", ".mlp."),)),
+    **dict.fromkeys(("mixtral", "minimax", "minimax_m2"), _MIXTRAL),
     **dict.fromkeys(("vit", "deit", "ijepa", "vit_mae", "vit_msn", "vivit"), _VIT),
     **dict.fromkeys(("llava", "llava_next", "llava_onevision", "vipllava", "mllama"), _LLAVA),
     **dict.fromkeys(("gemma3", "paligemma", "mistral3", "internvl", "aya_vision"), _LLAVA),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN_VL),
 }
+
+# Model types whose modules keep their names as they load, but for the fusing of experts.
+UNRENAMED = frozenset(
+    {
+        *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
+        *("gpt2", "gpt_neo", "gptj", "gpt_bigcode", "starcoder2", "opt", "bloom", "falcon", "mpt"),
+        *("olmo", "olmo2", "olmo3", "cohere", "cohere2", "granite", "smollm3", "stablelm", "glm4"),
+        *("qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss"),
+        *("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2"),
+        *("modernbert", "mpnet", "t5", "mt5", "bart", "mbart", "marian", "whisper"),
+        *("mamba", "mamba2", "falcon_mamba", "qwen3_vl", "idefics3", "smolvlm"),
+    }
+)
+
+# Matrices on which PEFT cannot run a pair, since their modules are not called in the usual way.
+UNPAIRED = re.compile(
+    r"\.((mixer|mamba)\.(out_proj|dt_proj)|mlp\.router|embed_positions|rel_embeddings)\.weight$"
+)
 
 # A matrix of one expert. transformers fuses these, so PEFT takes a mixture's all or none.
 EXPERT = re.compile(r"(.+\.experts)\.[0-9]+\.(w[123]|(?:gate|up|down)_proj)\.weight")

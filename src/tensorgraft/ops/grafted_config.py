@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.errors import EditError
 from tensorgraft.families import heads
+from tensorgraft.families.roles import parse_name, stack_of
 from tensorgraft.text import counted, some
 
 Config = Mapping[str, Any]
@@ -24,6 +25,7 @@ def grafted_config(
         warnings.append(f"left behind {count} that only the donor has: {some(behind)}")
     if config is None:
         return None, warnings
+    warnings += _new_layers(base, names.values())
     if head and donor.config is not None:
         config = _with_head(config, donor.config, head, warnings)
         unused = [n for n in base if n in entries and n not in donor.entries and heads.is_head(n)]
@@ -42,6 +44,18 @@ def grafted_config(
     if resized:
         config = _with_rows(config, base, entries, resized, warnings)
     return config, warnings
+
+
+def _new_layers(base: Checkpoint, names: Iterable[str]) -> list[str]:
+    """The way out of a graft that makes a stack longer than its config says."""
+    new = {(stack_of(name), parse_name(name).layer) for name in names if name not in base.entries}
+    old = {(stack_of(name), parse_name(name).layer) for name in base} if new else set()
+    stacks = {stack for stack, _ in new - old} & {stack for stack, _ in old}
+    return [
+        f"{stack} has a new layer, which the config does not count; to keep the config, repeat a "
+        "layer with `layers --keep` first, and graft over the copy"
+        for stack in sorted(filter(None, stacks))
+    ]
 
 
 def _rows(entries: Mapping[str, Entry], name: str) -> tuple[int, ...]:
@@ -79,12 +93,8 @@ def _with_unnamed_labels(
     for name in filter(heads.LABEL_ROWS.fullmatch, head):
         rows = _rows(entries, name)
         if rows and name in base.entries and base[name].shape[:1] != rows:
-            labels = [f"LABEL_{i}" for i in range(rows[0])]
-            warnings.append(f"the donor has no config, so its labels are called {some(labels, 2)}")
-            return {key: config[key] for key in config if key not in heads.LABEL_FIELDS} | {
-                "id2label": {str(i): label for i, label in enumerate(labels)},
-                "label2id": {label: i for i, label in enumerate(labels)},
-            }
+            warnings.append("the donor has no config, so its labels are called LABEL_0 and so on")
+            return heads.with_unnamed_labels(config, rows[0])
     return config
 
 

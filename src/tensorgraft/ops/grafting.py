@@ -39,8 +39,6 @@ def graft(
     given = {"patterns": listed(*patterns), "where": listed(where), "exclude": listed(exclude)}
     if not given["patterns"]:
         raise PatternError("graft needs a pattern; '*' matches every tensor")
-    if not isinstance(donor, Checkpoint):
-        raise EditError(f"the donor is a checkpoint, not a {type(donor).__name__}; open it first")
     if leftovers not in (None, "drop", "keep"):
         raise EditError(f"leftovers is 'drop' or 'keep', not {leftovers!r}")
     chosen = _chosen(checkpoint, donor, given, may_drop=leftovers == "drop" and to is None)

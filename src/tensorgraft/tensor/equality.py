@@ -7,6 +7,11 @@ from tensorgraft.tensor.base import Tensor
 from tensorgraft.tensor.casting import TARGETS, convert
 
 
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same dtype, shape and bytes."""
+    return one is other or (one.dtype == other.dtype and is_copy(one, other))
+
+
 def is_copy(tensor: Tensor, original: Tensor) -> bool:
     """Whether a tensor has the bytes of the original, or of its cast to the tensor's dtype."""
     is_cast = tensor.dtype != original.dtype

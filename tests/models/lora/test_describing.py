@@ -47,3 +47,13 @@ def test_info_folds_experts(cli, tmp_path):
     assert "model.layers.{0..1}.mlp.experts.down_proj [12, 32, 24] 3 2.333" in fused
     each = cli("lora", "info", expert_adapter(model, tmp_path / "each", "per-expert")).text
     assert "model.layers.{0..1}.mlp.experts.{0..11}.down_proj [32, 24] 3 2.333" in each
+
+
+def test_records_take_locations_as_other_functions_do(tmp_path):
+    name = "layers.0.experts.down_proj.lora_{}.weight".format
+    cubes = {name("A"): np.ones((12, 2, 6), "f4"), name("B"): np.ones((12, 8, 2), "f4")}
+    path, given = tmp_path / "cubes.safetensors", {"base_id": "toy", "rank": 2, "alpha": 4}
+    tg.save(tg.from_arrays(cubes), path)
+    record = tg.capture_lora(path, **given)
+    assert tg.check_lora(record, against=str(path), **given).ok
+    assert tg.hash(tg.restore_lora(record, into=path, **given)) == tg.hash(path)

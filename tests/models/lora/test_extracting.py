@@ -6,10 +6,13 @@ import torch
 import transformers
 from peft import PeftModel
 from safetensors.torch import save_file
-from support.oracles import downloaded, logits, perturbed, stored_tensors, tiny_llama
+from support.oracles import downloaded, loaded, logits, perturbed, stored_tensors, tiny_llama
 from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import tensorgraft as tg
+from tensorgraft.families.modules import UNRENAMED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -148,6 +151,13 @@ EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 12}
         ("GPTNeoXForCausalLM", TEXT, WORDS),
         ("BertForMaskedLM", TEXT, WORDS),
         ("MixtralForCausalLM", TEXT | EXPERTS, WORDS),
+        ("MambaForCausalLM", SIZES | {"vocab_size": 50}, WORDS),
+        ("OPTForCausalLM", TEXT | {"ffn_dim": 24}, WORDS),
+        (
+            "DebertaV2ForTokenClassification",
+            TEXT | {"relative_attention": True, "pos_att_type": ["c2p"]},
+            WORDS,
+        ),
         ("Qwen3MoeForCausalLM", TEXT | EXPERTS | {"moe_intermediate_size": 8}, WORDS),
         ("ViTForImageClassification", VISION, PIXELS),
         ("LlavaForConditionalGeneration", LLAVA, WORDS | PIXELS),
@@ -163,6 +173,32 @@ def test_families_whose_names_change_on_loading(architecture, settings, inputs, 
     tuned = tuned_copy(base, wanted)
     assert extract(base, tuned, rank=16)["left_out"] == []
     assert_reproduces(base, tuned, tmp_path / "adapter", lambda model: model(**inputs).logits)
+
+
+def test_a_family_that_may_be_renamed_gets_a_warning(extract):
+    base = transformers.GraniteMoeForCausalLM(transformers.GraniteMoeConfig(**TEXT))
+    (warning,) = extract(base, tuned_copy(base, lambda name: "q_proj" in name))["warnings"]
+    assert "renames the modules of granitemoe" in warning
+
+
+@pytest.mark.parametrize("family", sorted(UNRENAMED))
+def test_transformers_only_fuses_the_experts_of_the_other_families(family):
+    stem = CONFIG_MAPPING_NAMES[family].removesuffix("Config")
+    for key in (family, f"{stem}Model", f"{stem}ForCausalLM", f"{stem}ForConditionalGeneration"):
+        for rule in get_checkpoint_conversion_mapping(key) or ():
+            assert all("experts" in pattern for pattern in rule.source_patterns)
+
+
+def test_a_classifier_made_of_a_language_model_merges_back(extract, cli, tmp_path):
+    base = tiny_llama(num_hidden_layers=1)
+    config = copy.deepcopy(base.config)
+    config.num_labels, config.pad_token_id = 3, None
+    tuned = transformers.LlamaForTokenClassification(config).eval()
+    tuned.model = tuned_copy(base.model)
+    extract(base, tuned)
+    cli("lora", "merge", tmp_path / "base", tmp_path / "adapter", "-o", tmp_path / "out")
+    merged = loaded(type(tuned), tmp_path / "out")
+    torch.testing.assert_close(logits(merged), logits(tuned), rtol=1e-4, atol=1e-4)
 
 
 def test_what_no_adapter_can_hold_is_reported(extract):

@@ -479,3 +479,93 @@ def test_a_damaged_config_merges_or_is_an_error_of_ours(damage):
     except tg.Error:
         return
     assert np.isfinite(merged["fc.weight"]).all()
+
+
+SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 100}
+
+
+@pytest.mark.parametrize(
+    ("base_class", "trained_class", "task", "settings"),
+    [
+        ("LlamaForCausalLM", "LlamaForSequenceClassification", "SEQ_CLS", {}),
+        ("LlamaForCausalLM", "LlamaForTokenClassification", None, {"tie_word_embeddings": True}),
+        ("LlamaModel", "LlamaForSequenceClassification", "SEQ_CLS", {}),
+        ("GPT2LMHeadModel", "GPT2ForSequenceClassification", "SEQ_CLS", {}),
+        ("BertForMaskedLM", "BertForTokenClassification", "TOKEN_CLS", {}),
+        ("RobertaForMaskedLM", "RobertaForSequenceClassification", "SEQ_CLS", {}),
+        ("DistilBertForMaskedLM", "DistilBertForSequenceClassification", "SEQ_CLS", {}),
+        ("BertForSequenceClassification", "BertForSequenceClassification", "SEQ_CLS", {}),
+    ],
+)
+def test_a_new_head_takes_the_place_of_the_bases(
+    cli, tmp_path, base_class, trained_class, task, settings
+):
+    old, new = getattr(transformers, base_class), getattr(transformers, trained_class)
+    config = old.config_class(**SIZES, intermediate_size=24, pad_token_id=0, **settings)
+    base = saved(perturbed(old(config)), tmp_path / "base")
+    classifier = new.from_pretrained(base, num_labels=3, ignore_mismatched_sizes=True)
+    kept, targets = None if task else ["score"], ["q_proj", "c_attn", "query", "q_lin"]
+    model = adapted(classifier, task_type=task, target_modules=targets, modules_to_save=kept)
+    result = cli("lora", "merge", base, saved(model, tmp_path / "adapter"), "-o", tmp_path / "out")
+    merged = loaded(new, tmp_path / "out")
+    assert merged.config.architectures == [trained_class]
+    assert "LABEL_0" in result.text
+    assert_same_logits(merged, model, classifier.eval())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_classifier_may_have_added_a_token(cli, tmp_path, tied):
+    base = saved(tiny_llama(num_hidden_layers=1, tie_word_embeddings=tied), tmp_path / "base")
+    kind = transformers.LlamaForSequenceClassification
+    classifier = kind.from_pretrained(base)
+    classifier.resize_token_embeddings(101, mean_resizing=False)
+    model = adapted(classifier, task_type="SEQ_CLS", target_modules=["q_proj"])
+    adapter = saved(model, tmp_path / "adapter", save_embedding_layers=True)
+    cli("lora", "merge", base, adapter, "-o", tmp_path / "out")
+    merged, tokens = loaded(kind, tmp_path / "out"), torch.tensor([[5, 100, 7]])
+    torch.testing.assert_close(merged(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_new_head_has_the_dtype_of_the_base_and_is_rounded_once(tmp_path):
+    base = tg.open(saved(tiny_llama(num_hidden_layers=1).bfloat16(), tmp_path / "base"))
+    head = {"score.weight": torch.randn(3, 32)}
+    pair = {f"{Q}.lora_A.weight": torch.ones(RANK, 32), f"{Q}.lora_B.weight": torch.ones(32, RANK)}
+    settings = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+    adapter = tg.open(write_adapter(tmp_path / "adapter", head | pair, **settings))
+    assert tg.merge_lora(base, adapter)["score.weight"].dtype == "BF16"
+    wide = tg.merge_lora(base, adapter, dtype="fp32")["score.weight"].numpy()
+    assert np.array_equal(wide, head["score.weight"].numpy())
+
+
+def test_an_unmerged_model_on_another_base_is_warned_of(pair, tmp_path):
+    model = adapted(tiny_llama(num_hidden_layers=2), target_modules=["q_proj"])
+    torch.save(model.state_dict(), tmp_path / "whole.pt")
+    base, whole = tg.open(pair[0]), tg.open(tmp_path / "whole.pt")
+    (warning,) = tg.merge_lora(base, whole, rank=RANK, alpha=ALPHA).warnings
+    assert "its weights replace those of base" in warning
+    assert not tg.merge_lora(base, tg.select(whole, "*lora_*"), rank=RANK, alpha=ALPHA).warnings
+
+
+def test_a_saved_embedding_does_not_make_an_adapter_an_unmerged_model(tmp_path):
+    model = adapted(tiny_llama(num_hidden_layers=1), target_modules=["embed_tokens"])
+    adapter = tg.open(saved(model, tmp_path, save_embedding_layers=True))
+    assert "model.embed_tokens.weight" in tg.lora_info(adapter).replaces
+
+
+def test_a_record_takes_no_other_alpha():
+    name = "layers.0.experts.down_proj.{}weight".format
+    cubes = {name("lora_A."): np.ones((12, 2, 6), "f4"), name("lora_B."): np.ones((12, 8, 2), "f4")}
+    record = tg.capture_lora(tg.from_arrays(cubes), base_id="toy", rank=2, alpha=4)
+    with pytest.raises(tg.EditError, match="--alpha does not apply"):
+        tg.merge_lora(tg.from_arrays({name(""): np.ones((12, 8, 6), "f4")}), record, alpha=8)
+
+
+@pytest.mark.parametrize("family", ["Phimoe", "GraniteMoe"])
+def test_mixtures_with_other_names_on_disk(merge, family):
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    sizes = {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 12}
+    base = perturbed(kind(kind.config_class(**SIZES, **sizes)))
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    settings = {"target_parameters": experts, "modules_to_save": ["router"]}
+    model = adapted(base, target_modules=["q_proj"], **settings)
+    assert_same_logits(merge(base, model), model, base)

@@ -63,6 +63,13 @@ class Adapter:
             self.settings.unsupported,
         )
 
+    def refuse_empty(self) -> None:
+        if not (self.pairs or self.tokens):
+            raise EditError(
+                f"{self.checkpoint.input.name} has no lora_A and lora_B tensors, as PEFT names "
+                f"them; it has {some(self.checkpoint, 2) or 'none at all'}"
+            )
+
     def without_base(self) -> Adapter:
         """Only what PEFT added, of an unmerged model."""
         trained = {plain: name for plain, name in self.trained.items() if names.is_added(name)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.families import modules
 from tensorgraft.families.adapters import CONV1D_MODULES
+from tensorgraft.families.heads import architecture
 from tensorgraft.models.lora.names import Base
 from tensorgraft.ops.selection import choose, refuse_quantised
 from tensorgraft.tensor import Tensor, work
@@ -85,7 +86,7 @@ def _loaded_name(checkpoint: Checkpoint) -> Callable[[str], str]:
     family = str(config.get("model_type"))
     rules = [*modules.LOADED_NAMES[""], *modules.LOADED_NAMES.get(family, ())]
     body = modules.BODIES.get(family)
-    has_head = re.search("For|Head", str(config.get("architectures")))
+    has_head = re.search("For|Head", architecture(config))
     if body and has_head and not any(name.startswith(f"{body}.") for name in checkpoint):
         rules.append((r"^(?!lm_head\.|score\.)", f"{body}."))
 
@@ -117,7 +118,7 @@ def sort_changes(
             return ""
         if change.parameter == "bias":
             return "bias"
-        if change.parameter != "weight" or new.ndim != 2:
+        if change.parameter != "weight" or new.ndim != 2 or modules.UNPAIRED.search(change.name):
             return ""
         if modules.LOOKUP.search(change.name):
             return "lookup"

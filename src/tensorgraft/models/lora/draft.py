@@ -11,13 +11,8 @@ from tensorgraft.errors import EditError
 from tensorgraft.models.lora.merged import Rounding
 from tensorgraft.models.lora.names import Base
 from tensorgraft.tensor import Tensor
-from tensorgraft.tensor.equality import is_copy
+from tensorgraft.tensor.equality import same_bytes
 from tensorgraft.text import did_you_mean
-
-
-def same_bytes(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors are equal. Unless they are one, they are read up to a difference."""
-    return one is other or (one.dtype == other.dtype and is_copy(one, other))
 
 
 class Draft:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorgraft.errors import EditError, refuse
 from tensorgraft.families.adapters import PROJECTIONS
+from tensorgraft.families.heads import is_head
 from tensorgraft.models.lora.adapter import Adapter, Delta, Pair
 from tensorgraft.models.lora.homes import home_of
 from tensorgraft.models.lora.names import Base, Part
@@ -50,6 +51,15 @@ class ExpertDelta(NamedTuple):
 
 def is_expert(pair: Pair | Part) -> bool:
     return re.fullmatch(_MODULE, pair.module) is not None
+
+
+def is_unmerged(adapter: Adapter) -> bool:
+    """Whether the base's weights are there too. PEFT saves embeddings even with a bare adapter."""
+    base = Base(adapter.checkpoint)
+    pair = next((p for p in adapter.pairs if not (p.embedding or is_head(p.module))), None)
+    if pair and (expert := re.fullmatch(_MODULE, pair.module)):
+        return home_of(base, expert[1], "down") is not None
+    return pair is not None and base.find(f"{pair.module}.weight") is not None
 
 
 def expert_deltas(adapter: Adapter, base: Base) -> list[ExpertDelta]:

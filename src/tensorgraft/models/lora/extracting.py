@@ -11,7 +11,8 @@ from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.deferred import Array, np
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, refuse
-from tensorgraft.families.modules import EXPERT, TASKS
+from tensorgraft.families.heads import architecture
+from tensorgraft.families.modules import EXPERT, LOADED_NAMES, TASKS, UNRENAMED
 from tensorgraft.jsontext import pretty
 from tensorgraft.models.lora import settings
 from tensorgraft.models.lora.changes import Change, Sorted, find_changes, sort_changes
@@ -151,11 +152,14 @@ def _config(base: Checkpoint, tuned: Checkpoint, plan: Sorted, rank: int) -> dic
         expert[2] if (expert := EXPERT.fullmatch(change.name)) else change.module
         for change in (*plan.pairs, *plan.idle)
     ]
-    architectures = str((tuned.config or {}).get("architectures"))
+    name = architecture(tuned.config)
+    task = next((task for end, task in TASKS.items() if name.endswith(end)), None)
+    loader = {"base_model_class": name, "parent_library": "transformers"}
     on_hub = _HUB.fullmatch(base.input.location)
     return {
         "peft_type": "LORA",
-        "task_type": next((task for end, task in TASKS.items() if end in architectures), None),
+        "task_type": task,
+        "auto_mapping": loader if name and not task else None,
         "base_model_name_or_path": on_hub[1] if on_hub else base.input.name,
         "r": rank,
         "lora_alpha": rank,
@@ -186,5 +190,12 @@ def _warnings(
         warnings.append(
             "the adapter changes tied weights, which PEFT runs rightly but merges wrongly; "
             "merge it with `lora merge`"
+        )
+    family = str((tuned.config or {}).get("model_type") or "")
+    if family not in LOADED_NAMES and family not in UNRENAMED:
+        warnings.append(
+            f"the adapter has the names on disk; if transformers renames the modules of {family} "
+            "as it loads them, PEFT skips those pairs without a word, so compare its outputs; "
+            "`lora merge` uses them all"
         )
     return warnings

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Unpack
 
 from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, refuse
 from tensorgraft.models.lora import adding, names, replacing, settings
-from tensorgraft.models.lora.adapter import read_adapter
-from tensorgraft.models.lora.draft import Draft, same_bytes
-from tensorgraft.models.lora.experts import expert_deltas
+from tensorgraft.models.lora.adapter import Adapter, read_adapter
+from tensorgraft.models.lora.draft import Draft
+from tensorgraft.models.lora.experts import expert_deltas, is_unmerged
 from tensorgraft.models.lora.records.contract import is_record, read_record
+from tensorgraft.models.lora.task_heads import with_task_head
 from tensorgraft.ops import casting, dequantizing
 from tensorgraft.ops.selection import Patterns, listed
 from tensorgraft.tensor import Tensor
+from tensorgraft.tensor.equality import same_bytes
 from tensorgraft.text import some
 
 
@@ -57,19 +60,17 @@ def merge_lora(
 
     base.open_shards()
     adapter.open_shards()
+    found = _read(adapter, options)
+    if found and unmerged:
+        found = found.without_base()
+    elif found:
+        base = _warned_of_other_base(with_task_head(base, found), found)
     draft = Draft(names.Base(base), typed(base), adapter, clamp)
-    if is_record(adapter):
+    if found is None:
         deltas, fields = read_record(adapter).deltas(), {}
         count = len(deltas)
     else:
-        found = read_adapter(adapter, options)
-        found.refuse_unsupported()
-        if not (found.pairs or found.tokens):
-            raise EditError(
-                f"{adapter.input.name} has no lora_A and lora_B tensors, as PEFT names them; "
-                f"it has {some(adapter, 2) or 'none at all'}"
-            )
-        replacing.replace_parameters(draft, found.without_base() if unmerged else found)
+        replacing.replace_parameters(draft, found)
         fields = replacing.resized_fields(draft)
         replacing.replace_tokens(draft, found)
         adding.add_pairs(draft, found, scale)
@@ -94,6 +95,31 @@ def merge_lora(
     details = {"merged": count, "changed": changed}
     merged = base.edit(step, entries, using=[adapter], details=details, **fields)
     return typed(merged).recorded_as(checkpoint, step)
+
+
+def _read(adapter: Checkpoint, options: settings.Options) -> Adapter | None:
+    """The adapter's tensors, if they can be merged; None for a record."""
+    if is_record(adapter):
+        if given := [key for key, value in options.items() if value is not None]:
+            raise EditError(
+                f"{adapter.input.name} is a record, which states its own ranks and scales, so "
+                f"--{given[0].replace('_', '-')} does not apply; --scale multiplies its scales"
+            )
+        return None
+    found = read_adapter(adapter, options)
+    found.refuse_unsupported()
+    found.refuse_empty()
+    return found
+
+
+def _warned_of_other_base(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    if not is_unmerged(adapter):
+        return base
+    warning = (
+        f"{adapter.checkpoint.input.name} is a whole unmerged model, so its weights replace those "
+        f"of {base.input.name}; to merge its adapter alone, extract '*lora_*' from it first"
+    )
+    return replace(base, warnings=[*base.warnings, warning])
 
 
 def _holds(base: Checkpoint, adapter: Checkpoint) -> bool:

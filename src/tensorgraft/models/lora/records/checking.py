@@ -8,12 +8,12 @@ from typing import Any, Unpack
 
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import Findings
-from tensorgraft.models.lora.draft import same_bytes
 from tensorgraft.models.lora.experts import Layout
 from tensorgraft.models.lora.records import contract
 from tensorgraft.models.lora.records.contract import Key, Record, Target
 from tensorgraft.models.lora.records.holding import Holding, holding_of
 from tensorgraft.models.lora.settings import Options
+from tensorgraft.tensor.equality import same_bytes
 
 
 def check_lora(

@@ -11,8 +11,7 @@ from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.errors import EditError, refuse
 from tensorgraft.models.lora import names
 from tensorgraft.models.lora.adapter import Delta, read_adapter
-from tensorgraft.models.lora.experts import expert_deltas, is_expert
-from tensorgraft.models.lora.homes import home_of
+from tensorgraft.models.lora.experts import expert_deltas, is_expert, is_unmerged
 from tensorgraft.models.lora.records.contract import Target, is_record, read_record
 from tensorgraft.models.lora.settings import Options
 from tensorgraft.text import natural
@@ -66,9 +65,8 @@ def lora_info(checkpoint: Checkpoint, **options: Unpack[Options]) -> LoraInfo:
             layers=contract.layers,
             warnings=record.problems(),
         )
-    adapter, base = read_adapter(checkpoint, options, required=False), names.Base(checkpoint)
-    if not (adapter.pairs or adapter.tokens):
-        raise EditError(f"{checkpoint.input.name} has no lora_A and lora_B tensors")
+    adapter = read_adapter(checkpoint, options, required=False)
+    adapter.refuse_empty()
     deltas, problems = [], []
     for pair in adapter.pairs:
         try:
@@ -76,15 +74,12 @@ def lora_info(checkpoint: Checkpoint, **options: Unpack[Options]) -> LoraInfo:
         except EditError as error:
             problems.append(f"{pair.module!r}: {error}")
     refuse(f"cannot read the adapter {checkpoint.input.name}:", problems)
-    experts = expert_deltas(adapter, base)
-    for found in experts:
+    for found in expert_deltas(adapter, names.Base(checkpoint)):
         expert = "" if found.expert is None else f"{found.expert}."
         deltas.append((f"{found.module}.{expert}{found.projection}_proj", found.delta))
     targets = [_adapted(*item) for item in sorted(deltas, key=lambda item: natural(item[0]))]
     # An unmerged model holds its whole base, which is no part of the adapter.
-    unmerged = all(base.find(f"{p.module}.weight") for p in adapter.pairs if not is_expert(p))
-    unmerged &= all(home_of(base, found.module, found.projection) for found in experts[:1])
-    adapter = adapter.without_base() if unmerged else adapter
+    adapter = adapter.without_base() if is_unmerged(adapter) else adapter
     others = {**adapter.saved, **adapter.trained, **adapter.tokens}
     own = [name for pair in adapter.pairs for name in (pair.a, pair.b, pair.magnitude, pair.bias)]
     warnings = [f"it cannot be merged: {setting}" for setting in adapter.settings.unsupported]
