@@ -245,3 +245,16 @@ class TestVerify:
     def test_a_nan_is_equal_only_if_its_bits_are(self, bits, code, verify):
         a, b = (torch.tensor([n]).int().view(torch.float32) for n in (0x7FC00001, bits))
         assert verify({"w": a}, {"w": b}, code)["ok"] is (code == 0)
+
+
+@pytest.mark.parametrize("side", ["--source", "--target"])
+def test_a_wrapped_model_is_given_the_way_out(cli, source, side):
+    wrapped = {f"module.{name}": tensor for name, tensor in source.state_dict().items()}
+    torch.save({"model": wrapped, "d_abi": 8}, "ddp.pt")
+    other = "--target" if side == "--source" else "--source"
+    paste = ("domains", "paste", other, "a.pt", "--domain", "go", "-o", "c.pt", side)
+    way_out = "extract '*' --strip module"
+    assert way_out in cli(*paste, "ddp.pt", code=2).text
+    assert way_out in cli("domains", "list", "ddp.pt").text
+    cli("extract", "ddp.pt", "*", "--strip", "module", "-o", "plain.pt")
+    cli(*paste, "plain.pt")

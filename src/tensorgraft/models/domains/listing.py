@@ -55,6 +55,8 @@ def list_domains(checkpoint: Checkpoint) -> Domains:
     unknown = [w for w in claims if not claims[w] and (w == "d_abi" or core_of(checkpoint))]
     if names and unknown:
         warnings.append(f"nothing in {checkpoint.input.name} tells its {' or '.join(unknown)}")
+    if hint := prefix_hint(checkpoint):
+        warnings.append(f"{checkpoint.input.name} has no domain bricks{hint}")
     if rows is not None and rows != len(names):
         warnings.append(router_mismatch(checkpoint, rows, len(names)))
     if rows is not None and order is None:
@@ -74,6 +76,16 @@ def describe_domains(checkpoint: Checkpoint) -> dict[str, Any]:
         widths = {"d_model": found.d_model, "d_abi": found.d_abi}
         return {"names": [b.name for b in found.domains]} | {k: v for k, v in widths.items() if v}
     return {"names": names}
+
+
+def prefix_hint(checkpoint: Checkpoint) -> str:
+    """The way out, as the end of a message, where DDP or the like has wrapped the whole model."""
+    inner = f".{layercake.BRICKS}."
+    name = next((name for name in checkpoint if inner in name), None)
+    if name is None or names_by_domain(checkpoint):
+        return ""
+    prefix = name.partition(inner)[0]
+    return f" at the top, but some under {prefix!r}; use `extract '*' --strip {prefix}` first"
 
 
 def core_of(checkpoint: Checkpoint) -> list[str]:

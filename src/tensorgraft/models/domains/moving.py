@@ -12,7 +12,7 @@ from tensorgraft.envelope import Wrapper
 from tensorgraft.errors import EditError, Findings, PatternError, refuse
 from tensorgraft.families import layercake
 from tensorgraft.models.domains import listing
-from tensorgraft.models.domains.listing import Brick, Domains, list_domains
+from tensorgraft.models.domains.listing import Brick, Domains, list_domains, prefix_hint
 from tensorgraft.models.domains.order import domain_order, in_order, names_by_domain
 from tensorgraft.ops.grafting import graft
 from tensorgraft.ops.picking import select
@@ -130,7 +130,7 @@ def verify_domains(checkpoint: Checkpoint, *domains: Patterns, source: Checkpoin
         problems += [f"{name} is only in {checkpoint.input.name}" for name in found.only_b]
         for c in found.changed:
             a, b = f"{c.dtype_a} {list(c.shape_a)}", f"{c.dtype_b} {list(c.shape_b)}"
-            size = "" if c.max_abs is None else f" by up to {c.max_abs:.3g}"
+            size = f" by up to {c.max_abs:.3g}" if c.max_abs else ""
             problems.append(f"{c.name} differs{size}" + (f": {a} became {b}" if a != b else ""))
         rows.append(
             {
@@ -152,7 +152,7 @@ def _pattern(domain: str) -> str:
 
 def _has(checkpoint: Checkpoint, found: Domains) -> str:
     known = some((brick.name for brick in found.domains), 50)
-    return f"{checkpoint.input.name} has {known or 'no domain bricks'}"
+    return f"{checkpoint.input.name} has {known or 'no domain bricks'}" + prefix_hint(checkpoint)
 
 
 def _named(
@@ -188,6 +188,9 @@ def _misfits(
     """Why the target would not load with these bricks."""
     here, there = target.input.name, source.input.name
     yield from filter(None, (listing.conflict(side, "d_abi") for side in (source, target)))
+    if prefix_hint(target):
+        yield _has(target, ours)
+        return
     if ours.d_abi is None:
         yield f"nothing in {here} tells its d_abi; is it a LayerCake model?"
         return
@@ -227,7 +230,8 @@ def _router_problems(target: Checkpoint, ours: Domains) -> Iterator[str]:
     if not ours.ordered:
         yield (
             f"{target.input.name} has lost the order of its domains, which the router's rows follow"
-            f"; give it with --order, as in --order {','.join(b.name for b in ours.domains)}"
+            f"; list {some((b.name for b in ours.domains), 50)} in --order A,B as the model "
+            "was built with them"
         )
 
 
