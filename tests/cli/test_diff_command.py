@@ -97,3 +97,10 @@ def test_a_very_deep_model_gives_a_short_report(cli):
     for path, scale in (("a.safetensors", 0), ("b.safetensors", 1)):
         write(path, {f"layers.{i}.q": np.ones(1) + scale * (1.5 + i % 2) for i in range(600)})
     assert len(cli("diff", "a.safetensors", "b.safetensors", code=1).out.splitlines()) < 250
+
+
+def test_a_name_that_both_sides_have_is_not_listed_as_only_in_one(cli):
+    cli("layers", "model", "--drop", "1", "-o", "fewer/")
+    assert "\ncontent only in A (" in cli("diff", "model", "fewer", code=1).out
+    cli("drop", "model", "model.norm", "-o", "less.safetensors")
+    assert "\nonly in A (1)" in cli("diff", "model", "less.safetensors", code=1).out

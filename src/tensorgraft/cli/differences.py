@@ -56,8 +56,11 @@ def render(report: Diff, limit: int) -> None:
     reshaped = [c for c in report.changed if report.status[c.name] == "reshaped"]
     _list("shapes", [[c.name, f"{list(c.shape_a)} -> {list(c.shape_b)}"] for c in reshaped], limit)
     _list("renamed", [[old, f"-> {new}"] for old, new in report.renamed], limit)
-    for title, status in (("only in A", "removed"), ("only in B", "added")):
-        _list(title, [[name] for name in by_status.get(status, ())], limit)
+    for side, status, own in (("A", "removed", report.only_a), ("B", "added", report.only_b)):
+        names = by_status.get(status, ())
+        # After a layer is dropped, the other side has its names, but for other tensors.
+        title = "only in" if set(own).issuperset(names) else "content only in"
+        _list(f"{title} {side}", [[name] for name in names], limit)
     configs = [
         [f"{key}:", f"{_value(old)} -> {_value(new)}"] for key, old, new in report.config_changes
     ]

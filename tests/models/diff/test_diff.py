@@ -402,3 +402,34 @@ def test_distilbert_against_its_fine_tune():
     assert (set(report.only_a), set(report.only_b)) == (a.keys() - b.keys(), b.keys() - a.keys())
     for change in report.changed:
         assert_measured(change, a[change.name], b[change.name])
+
+
+def test_a_cast_is_named_after_the_narrow_side_though_some_tensors_are_exact_both_ways():
+    wide = of(weight=randn(4, 6), norm=torch.ones(4))
+    narrow = tg.cast(wide, "bf16")
+    for a, b in ((wide, narrow), (narrow, wide)):
+        assert tg.diff(a, b).verdict == "differs only by a cast to bf16"
+
+
+def test_only_is_not_said_of_a_model_whose_config_changed_too():
+    model = toy_model(0)
+    edited = tg.configure(tg.cast(model, "fp32"), set={"rms_norm_eps": 0.5})
+    also = ", 1 config field changed"
+    assert tg.diff(model, edited).verdict == "differs only by a cast to fp32" + also
+    assert tg.diff(model, edited, atol=0).verdict == "equal within tolerance" + also
+
+
+def test_small_tensors_share_reads_and_keep_their_own_numbers(tmp_path, monkeypatch):
+    a = {f"w.{i}": randn(2 + i % 3, 3, seed=i) for i in range(600)}
+    a["w.300"] = randn(100, 100)
+    b = {name: t + 1 if name.endswith(("7", "00")) else t for name, t in a.items()}
+    save_file(a, tmp_path / "a.safetensors")
+    save_file(b, tmp_path / "b.safetensors")
+    sides = [tg.open(tmp_path / f"{side}.safetensors") for side in "ab"]
+    reads, read_into = [], LocalFile.read_into
+    monkeypatch.setattr(LocalFile, "read_into", lambda *args: reads.append(read_into(*args)))
+    report = tg.diff(*sides)
+    assert [c.name for c in report.changed] == [name for name in a if a[name] is not b[name]]
+    for change in report.changed:
+        assert_measured(change, a[change.name], b[change.name])
+    assert len(reads) < len(a) / 2

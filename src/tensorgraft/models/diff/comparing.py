@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 
 from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.configs import config_changes
+from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, Error, PatternError
 from tensorgraft.models.diff import summary
 from tensorgraft.models.diff.measuring import Settings, Sums
@@ -54,11 +56,13 @@ def diff(
     shared = {name: Pair(left[name], right[name]) for name in left if name in right}
     outcomes, warnings = _outcomes(list(shared.values()), settings)
     differing = {name: outcomes[pair] for name, pair in shared.items() if pair in outcomes}
+    casts = _casts({shared[name]: sums for name, sums in differing.items() if sums})
     changed: list[Change] = []
     close: list[Change] = []
     for name, sums in differing.items():
         within = settings.tolerance and sums and not sums.values
-        (close if within else changed).append(_change(name, shared[name], sums))
+        change = _change(name, shared[name], sums, casts.get(shared[name]))
+        (close if within else changed).append(change)
     only_a, only_b = [n for n in left if n not in right], [n for n in right if n not in left]
     edited = [change.name for change in changed]
     renamed = find_renames(
@@ -72,7 +76,7 @@ def diff(
     status = summary.statuses(only_a, only_b, changed, close, renamed)
     report = Diff(
         *_labels(a, b),
-        summary.verdict(status, changed, len(renamed), len(configs)),
+        summary.verdict(status, changed, len(renamed), [c.key for c in configs]),
         only_a,
         only_b,
         changed,
@@ -91,8 +95,8 @@ def diff(
 
 def _tolerance(atol: float | None, rtol: float | None) -> tuple[float, float] | None:
     for option, value in (("atol", atol), ("rtol", rtol)):
-        if value is not None and not 0 <= value < math.inf:
-            raise Error(f"{option} must be a finite number that is not negative, not {value}")
+        if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
+            raise Error(f"{option} must be a finite number that is not negative, not {value!r}")
     return None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
 
 
@@ -157,7 +161,23 @@ def _outcomes(
     return outcomes, warnings
 
 
-def _change(name: str, pair: Pair, sums: Sums | None) -> Change:
+def _casts(differing: Mapping[Pair, Sums]) -> dict[Pair, DType]:
+    """The dtype that each pair was cast to, where casting one side gives the other exactly."""
+    possible = {
+        pair: [d for d in (pair.b.dtype, pair.a.dtype) if d not in sums.no_cast_to and not d.packed]
+        for pair, sums in differing.items()
+        if pair.a.dtype != pair.b.dtype
+    }
+    # A norm of ones is exact both ways, so it goes the way that the other tensors went.
+    backwards = {(p.a.dtype, p.b.dtype) for p, dtypes in possible.items() if dtypes == [p.a.dtype]}
+    return {
+        pair: dtypes[-1 if (pair.a.dtype, pair.b.dtype) in backwards else 0]
+        for pair, dtypes in possible.items()
+        if dtypes
+    }
+
+
+def _change(name: str, pair: Pair, sums: Sums | None, cast: DType | None) -> Change:
     a, b = pair
     change = Change(name, a.dtype, b.dtype, a.shape, b.shape)
     if sums is None:
@@ -169,7 +189,6 @@ def _change(name: str, pair: Pair, sums: Sums | None) -> Change:
         cosine = 1.0
     elif 0 < scale < math.inf and not sums.non_finite:
         cosine = max(-1.0, min(1.0, sums.ab / scale))
-    casts = [d for d in (b.dtype, a.dtype) if d not in sums.no_cast_to and not d.packed]
     return change._replace(
         max_abs=math.inf if sums.non_finite else sums.max_abs,
         rel_l2=summary.relative(l2, norm),
@@ -179,5 +198,5 @@ def _change(name: str, pair: Pair, sums: Sums | None) -> Change:
         l2=l2,
         norm=norm if l2 or norm else None,  # equal values may not have been summed
         non_finite=sums.non_finite,
-        cast=casts[0] if casts and a.dtype != b.dtype else None,
+        cast=cast,
     )

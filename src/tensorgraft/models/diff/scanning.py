@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import NamedTuple
 
 from tensorgraft.deferred import np
 from tensorgraft.models.diff.measuring import Settings, Sums, add_changed, add_unchanged
+from tensorgraft.storage import Extent
 from tensorgraft.tensor import Tensor, streaming, work
 from tensorgraft.tensor.boxes import Box
 from tensorgraft.tensor.maths import single_threaded_blas
-from tensorgraft.tensor.scanning import read_run, runs
+from tensorgraft.tensor.scanning import read_run, read_together, runs
+
+# Tensors this small cost more to set up than to compare, so one task takes many.
+_SMALL_BYTES, _BATCH = 2048, 256
 
 
 class Pair(NamedTuple):
@@ -22,7 +27,9 @@ class Pair(NamedTuple):
     b: Tensor
 
 
-_Task = tuple[Pair, list[Box]]
+# The rows that a block lies in, and its bytes on both sides.
+_Block = tuple[range, bytearray, bytearray]
+_Task = Iterable[tuple[Pair, Iterable[_Block]]]  # it reads as it is gone through
 
 
 class _Run(NamedTuple):
@@ -46,8 +53,8 @@ def measure(pairs: Iterable[Pair], settings: Settings) -> dict[Pair, Sums]:
             # Limiting BLAS imports NumPy, which equal models never need.
             limit_blas=cache(lambda: stack.enter_context(single_threaded_blas())),
         )
-        tasks = ((pair, run) for pair in pairs for run in runs(*pair))
-        for pair, sums, count in work.each(scan, tasks):
+        scanned = work.each(lambda task: list(itertools.starmap(scan, task)), _tasks(pairs))
+        for pair, sums, count in itertools.chain.from_iterable(scanned):
             skipped.setdefault(pair, []).append(count)
             if sums and found.setdefault(pair, sums) is not sums:
                 found[pair].add(sums)
@@ -58,16 +65,48 @@ def measure(pairs: Iterable[Pair], settings: Settings) -> dict[Pair, Sums]:
     return found
 
 
+def _tasks(pairs: Sequence[Pair]) -> Iterator[_Task]:
+    limit = min(_SMALL_BYTES, work.current().share // (4 * _BATCH))
+    small: list[tuple[Pair, Extent, Extent]] = []
+    for pair in pairs:
+        a, b = (_small_extent(tensor, limit) for tensor in pair)
+        if a and b:
+            small.append((pair, a, b))
+        if small and (len(small) == _BATCH or not (a and b)):
+            yield _read_whole(small)
+            small = []
+        if not (a and b):
+            yield from ([(pair, _read_blocks(pair, run))] for run in runs(*pair))
+    if small:
+        yield _read_whole(small)
+
+
+def _small_extent(tensor: Tensor, limit: int) -> Extent | None:
+    extents = tensor.extents() if 0 < tensor.nbytes <= limit else None
+    return extents[0] if extents and len(extents) == 1 else None
+
+
+def _read_whole(batch: Sequence[tuple[Pair, Extent, Extent]]) -> _Task:
+    pairs, *sides = zip(*batch, strict=True)
+    for pair, old, new in zip(pairs, *map(read_together, sides), strict=True):
+        yield pair, [(range(pair.a.shape[0] if pair.a.shape else 1), old, new)]
+
+
+def _read_blocks(pair: Pair, run: Sequence[Box]) -> Iterator[_Block]:
+    rows = (box[0] if box else range(1) for box in run)
+    yield from zip(rows, read_run(pair.a, run), read_run(pair.b, run), strict=True)
+
+
 def _scan(
-    task: _Task,
+    pair: Pair,
+    blocks: Iterable[_Block],
     settings: Settings,
     advance: Callable[[int], None],
     limit_blas: Callable[[], None],
 ) -> _Run:
-    pair, run = task
     a, b = pair
     sums, skipped = None, 0
-    for box, old, new in zip(run, read_run(a, run), read_run(b, run), strict=True):
+    for rows, old, new in blocks:
         advance(len(old))
         same = a.dtype == b.dtype and old == new
         if same and sums is None:
@@ -82,18 +121,18 @@ def _scan(
             if same:
                 add_unchanged(sums, values[0])
             else:
-                add_changed(sums, *values, box[0] if box else range(1), settings)
+                add_changed(sums, *values, rows, settings)
     return _Run(pair, sums, skipped)
 
 
-def _skipped_blocks(counts: dict[Pair, list[int]]) -> Iterator[_Task]:
+def _skipped_blocks(counts: dict[Pair, list[int]]) -> Iterator[tuple[Pair, list[Box]]]:
     for pair in counts:
         for run, count in zip(runs(*pair), counts[pair], strict=True):
             if count:
                 yield pair, run[:count]
 
 
-def _norm(task: _Task) -> tuple[Pair, Sums]:
+def _norm(task: tuple[Pair, list[Box]]) -> tuple[Pair, Sums]:
     pair, blocks = task
     sums = Sums()
     with np.errstate(all="ignore"):

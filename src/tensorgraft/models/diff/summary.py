@@ -20,6 +20,8 @@ STATUSES = (
 
 _HEAD = re.compile(rf"(?:^|(?<=\.))(?:{ROLES['head']})(?=\.|$)", re.IGNORECASE)
 _SHORT_NAMES = {DType.F16: "fp16", DType.BF16: "bf16", DType.F32: "fp32", DType.F64: "fp64"}
+# Config fields that change with any cast or any save.
+_INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
 _VERBS = {"edited": "changed", "close": "within tolerance"}
 
 
@@ -45,21 +47,22 @@ def statuses(
 
 
 def verdict(
-    status: Mapping[str, str], changed: Sequence[Change], renames: int, config_changes: int
+    status: Mapping[str, str], changed: Sequence[Change], renames: int, fields: Sequence[str]
 ) -> str:
     """One line that says no more than the numbers support."""
     kinds = set(status.values())
     casts = Counter(change.cast for change in changed if status[change.name] == "cast")
     dtypes = some(_SHORT_NAMES.get(DType(dtype), dtype) for dtype in casts if dtype)
     if not kinds:
-        config = f" tensors, {counted(config_changes, 'config field')} changed"
-        return "identical" + config * bool(config_changes)
-    if kinds == {"close"}:
-        return "equal within tolerance"
-    if kinds == {"cast"}:
-        return f"differs only by a cast to {dtypes}"
-    if kinds == {"renamed"}:
-        return f"differs only by {counted(renames, 'renamed tensor')}"
+        return f"identical tensors{_also(fields)}" if fields else "identical"
+    only = {
+        "close": "equal within tolerance",
+        "cast": f"differs only by a cast to {dtypes}",
+        "renamed": f"differs only by {counted(renames, 'renamed tensor')}",
+    }
+    if len(kinds) == 1 and kinds <= only.keys():
+        telling = [field for field in fields if field.rpartition(".")[2] not in _INCIDENTAL]
+        return only[kinds.pop()] + _also(telling)
     head, explained = _head_story(status)
     counts = Counter(kind for name, kind in status.items() if name not in explained)
     counts["renamed"] = renames
@@ -72,6 +75,10 @@ def verdict(
     if broken := sum(bool(c.non_finite) and status[c.name] == "edited" for c in changed):
         parts.append(f"NaN or infinity in {broken:,}")
     return ", ".join([*parts, head] if head else parts)
+
+
+def _also(fields: Sequence[str]) -> str:
+    return f", {counted(len(fields), 'config field')} changed" if fields else ""
 
 
 def _head_story(status: Mapping[str, str]) -> tuple[str, set[str]]:
