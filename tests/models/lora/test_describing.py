@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from support.lora import FUSED, adapted, edit_config, expert_adapter, saved, tiny_moe
 from support.oracles import tiny_llama
