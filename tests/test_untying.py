@@ -20,7 +20,10 @@ BART = {
     },
 }
 MODELS = {
-    **dict.fromkeys(("BertForMaskedLM", "RobertaForMaskedLM", "GPTNeoXForCausalLM"), ENCODER),
+    **dict.fromkeys(
+        ("BertForMaskedLM", "RobertaForMaskedLM", "GPTNeoXForCausalLM", "DebertaV2ForMaskedLM"),
+        ENCODER,
+    ),
     **dict.fromkeys(("AlbertForMaskedLM", "ElectraForMaskedLM"), ENCODER | {"embedding_size": 4}),
     "BartForConditionalGeneration": BART,
     "GPT2LMHeadModel": {"n_embd": 8, "n_layer": 1, "n_head": 2},

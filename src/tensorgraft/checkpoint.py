@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
@@ -206,14 +207,21 @@ class Checkpoint(Mapping[str, Tensor]):
             names.setdefault(entry.tensor, []).append(name)
         return [tied for tied in names.values() if len(tied) > 1]
 
-    def open_shards(self, names: Iterable[str] | None = None) -> list[str]:
-        """Read the headers behind these names, or all, and return the files that they are in.
+    def open_shards(self, names: Iterable[str] | None = None) -> None:
+        """Read the headers behind these names, or behind all.
 
         It fails with every shard that is needed and absent, and with any wanted tensor that a
         shard holds but its index does not name.
         """
-        entries = self.entries.values() if names is None else map(self.entries.__getitem__, names)
-        origins = [origin for entry in entries for origin in entry.origin]
+        lazy = (base.input.shards for base in self.inputs)
+        if any(shards and len(shards.opened) < len(shards.names) for shards in lazy):
+            self.files_behind(self.entries if names is None else names)
+        if names is None and self.input.shards is not None:
+            self.input.shards.refuse_strays(lambda name: all(test(name) for test in self.scope))
+
+    def files_behind(self, names: Iterable[str]) -> list[str]:
+        """The input files that these tensors come from, each of which is opened."""
+        origins = [origin for name in names for origin in self.entries[name].origin]
         files: list[str] = []
         for base in self.inputs:
             shards, here = base.input.shards, base.input.location
@@ -222,8 +230,6 @@ class Checkpoint(Mapping[str, Tensor]):
                 files += shards.open_for(used)
             elif used:
                 files.append(base.input.name)
-        if names is None and self.input.shards is not None:
-            self.input.shards.refuse_strays(lambda name: all(test(name) for test in self.scope))
         return files
 
     def edit(
@@ -245,7 +251,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
         bases = {id(base): base for other in (self, *using) for base in other.inputs}
         inherited = [warning for other in (self, *using) for warning in other.warnings]
-        given = {k: v for k, v in step.items() if v is not False and v not in (None, [], (), {})}
+        plain = json.loads(json.dumps(step, default=_as_json))
+        given = {k: v for k, v in plain.items() if v is not False and v not in (None, [], {})}
         edited = replace(
             self,
             entries=self.entries if entries is None else entries,
@@ -260,3 +267,16 @@ class Checkpoint(Mapping[str, Tensor]):
     def recorded_as(self, start: Checkpoint, step: Mapping[str, Any]) -> Checkpoint:
         """This checkpoint, with all the steps since `start` recorded as the one job they make."""
         return replace(self, steps=start.steps).edit(step)
+
+
+def _as_json(value: Any) -> Any:
+    """An argument that is not JSON data, such as a NumPy number or a range, as provenance."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return (
+        dict(value)
+        if isinstance(value, Mapping)
+        else list(value)
+        if isinstance(value, Iterable)
+        else str(value)
+    )

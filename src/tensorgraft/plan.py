@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from tensorgraft.storage import Extent, Source
@@ -41,7 +42,7 @@ class OutputFile:
     def size(self) -> int:
         return self.pieces[-1].offset + self.pieces[-1].size if self.pieces else 0
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {p.name: p.content for p in self.pieces if isinstance(p.content, Tensor)}
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorgraft.errors import FormatError, InputError, refuse
 from tensorgraft.storage import CONNECTIONS, Folder, Source
-from tensorgraft.tensor import Tensor, work
+from tensorgraft.tensor import Promised, Tensor, work
 from tensorgraft.text import counted, natural
 
 if TYPE_CHECKING:
@@ -24,6 +24,25 @@ class Shards:
         self.names = sorted(set(of_tensor.values()), key=natural)
         self.opened: dict[str, Checkpoint] = {}
         self._surveyed = False
+        self._promised: dict[str, Promised] = {}
+        self._strays: dict[str, str] = {}
+
+    def promise(self) -> Mapping[str, Tensor]:
+        """Every tensor of the index, without opening a shard."""
+        find = self.find
+        self._promised = {name: Promised(find, name) for name in self.of_tensor}
+        return self._promised
+
+    def enter(self, shard: str, checkpoint: Checkpoint) -> None:
+        """Take in a shard that has been read."""
+        promised, of_tensor = self._promised, self.of_tensor
+        for name, entry in checkpoint.entries.items():
+            if of_tensor.get(name) != shard:
+                verdict = f"puts in {of_tensor[name]}" if name in of_tensor else "does not name"
+                self._strays[name] = f"{shard} holds {name!r}, which the index {verdict}"
+            elif promised:
+                promised[name].keep(entry.tensor)
+        self.opened[shard] = checkpoint
 
     def is_absent(self, shard: str) -> bool:
         if not self._surveyed:
@@ -35,17 +54,20 @@ class Shards:
         """One shard, as a checkpoint of its own."""
         if shard not in self.opened:
             self._refuse_absent([shard])
-            self.opened[shard] = self._read(self.folder.files[shard])
+            self.enter(shard, self._read(self.folder.files[shard]))
         return self.opened[shard]
 
     def open_for(self, names: Iterable[str]) -> list[str]:
         """Open the shards that hold these tensors, and return their names."""
-        needed = sorted({self.of_tensor[name] for name in names}, key=natural)
-        self._refuse_absent(needed)
-        self.open_ahead(needed)
-        for shard in needed:
-            self.open(shard)
+        needed = sorted(set(map(self.of_tensor.__getitem__, names)), key=natural)
+        self.open_all(needed)
         return needed
+
+    def open_all(self, shards: Sequence[str]) -> None:
+        self._refuse_absent(shards)
+        self.open_ahead(shards)
+        for shard in shards:
+            self.open(shard)
 
     def open_ahead(self, shards: Iterable[str]) -> None:
         """Open remote shards several at a time. Damaged or absent ones are left for `open`."""
@@ -61,7 +83,9 @@ class Shards:
             closed = [shard for shard in closed if shard in self.folder.files]
             with work.limits(jobs=CONNECTIONS):
                 found = zip(closed, work.each(read, closed), strict=True)
-            self.opened |= {shard: opened for shard, opened in found if opened is not None}
+            for shard, opened in found:
+                if opened is not None:
+                    self.enter(shard, opened)
 
     def find(self, name: str) -> Tensor:
         shard = self.of_tensor[name]
@@ -72,13 +96,7 @@ class Shards:
 
     def strays(self) -> dict[str, str]:
         """A message for each tensor in an opened shard that the index does not put there."""
-        return {
-            name: f"{shard} holds {name!r}, which the index "
-            + (f"puts in {self.of_tensor[name]}" if name in self.of_tensor else "does not name")
-            for shard, checkpoint in self.opened.items()
-            for name in checkpoint.entries
-            if self.of_tensor.get(name) != shard
-        }
+        return self._strays
 
     def all_strays(self) -> dict[str, str]:
         """The strays of every shard that can be opened."""
@@ -90,7 +108,7 @@ class Shards:
 
     def refuse_strays(self, wanted: Callable[[str], bool]) -> None:
         refuse(
-            f"the index of {self.folder.location} does not fit its shards; mend it, or exclude these:",
+            f"the index of {self.folder.location} is wrong; mend it, or exclude these:",
             [message for name, message in self.strays().items() if wanted(name)],
             FormatError,
         )

@@ -12,6 +12,7 @@ from support.oracles import assert_same, snapshot, stored_tensors
 
 import tensorgraft as tg
 from tensorgraft.engine import running
+from tensorgraft.plan import OutputFile, end_to_end
 
 OUTPUTS = ["out.safetensors", "out", "llama"]
 
@@ -80,8 +81,11 @@ def test_no_verify_says_so_and_does_not_look(cli, llama, tmp_path, monkeypatch):
 def test_a_header_that_misplaces_tensors_fails_verification(llama, tmp_path, monkeypatch):
     from tensorgraft.formats import safetensors
 
-    real = safetensors.end_to_end
-    monkeypatch.setattr(safetensors, "end_to_end", lambda c: real([c[0], *reversed(c[1:])]))
+    def backwards(name, pieces, reader):
+        tensors = [(piece.name, piece.content) for piece in reversed(pieces[1:])]
+        return OutputFile(name, end_to_end([pieces[0].content, *tensors]), reader)
+
+    monkeypatch.setattr(safetensors, "OutputFile", backwards)
     with pytest.raises(tg.VerificationError, match="other bytes than it was written to"):
         tg.save(tg.open(llama), tmp_path / "out.safetensors")
 

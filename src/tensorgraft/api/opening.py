@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tensorgraft import formats, storage
@@ -35,7 +36,11 @@ def open(source: Location, *, root: str | None = None, variant: str | None = Non
             recover(source)
     elif not isinstance(source, (bytes, bytearray, memoryview)):
         raise InputError(f"cannot open a {type(source).__name__}; give a path, a URL or bytes")
-    return formats.read(storage.locate(source), formats.ReadOptions(root, variant))
+    warnings: list[str] = []
+    found = formats.read(
+        storage.locate(source, warnings.append), formats.ReadOptions(root, variant)
+    )
+    return replace(found, warnings=[*warnings, *found.warnings]) if warnings else found
 
 
 def opened(source: Checkpoint | Location, **options: str | None) -> Checkpoint:

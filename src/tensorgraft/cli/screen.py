@@ -45,8 +45,8 @@ def width() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else 80
 
 
-def _write(lines: Iterable[str], stream: Any) -> None:
-    text = "".join(f"{line}\n" for line in lines)
+def _write(shown: Iterable[str], stream: Any) -> None:
+    text = "".join(f"{line}\n" for line in shown)
     encoding = stream.encoding or "utf-8"
     # Nobody is reading any more, as after `| head`; the exit code still tells the result.
     try:
@@ -60,21 +60,21 @@ def _write(lines: Iterable[str], stream: Any) -> None:
 
 
 def _wrapped(text: str, hang: str = "  ") -> list[str]:
-    lines = []
+    shown = []
     for line in map(printable, text.split("\n")):
         indent = line[: len(line) - len(line.lstrip())] + hang
         options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-        lines += textwrap.wrap(line, width(), subsequent_indent=indent, **options) or [""]
-    return lines
+        shown += textwrap.wrap(line, width(), subsequent_indent=indent, **options) or [""]
+    return shown
 
 
 def say(text: Cell = "", *, wrap: bool = True) -> None:
     """Print prose, wrapped to the terminal."""
     plain = text if isinstance(text, str) else text.text
-    lines = _wrapped(plain) if wrap else list(map(printable, plain.split("\n")))
+    shown = _wrapped(plain) if wrap else list(map(printable, plain.split("\n")))
     if isinstance(text, Styled) and has_colour():
-        lines = [click.style(line, **text.style) for line in lines]
-    _write(lines, sys.stdout)
+        shown = [click.style(line, **text.style) for line in shown]
+    _write(shown, sys.stdout)
 
 
 def complain(label: str, text: str) -> None:
@@ -97,7 +97,7 @@ def table(rows: Iterable[Sequence[Cell]], align: str = "", indent: str = "") -> 
     widths = [max(len(row[i]) for row in texts if i < len(row)) for i in range(count)]
     if count > 1:
         widths[0] = min(widths[0], max(16, width() - len(indent) - sum(w + 2 for w in widths[1:])))
-    align, colour, lines = align.ljust(count, "<"), has_colour(), []
+    align, colour, shown = align.ljust(count, "<"), has_colour(), []
     for row, cells in zip(rows, texts, strict=True):
         own_line = any(cells[1:]) and len(cells[0]) > widths[0]
         cells = [
@@ -110,10 +110,15 @@ def table(rows: Iterable[Sequence[Cell]], align: str = "", indent: str = "") -> 
                 for text, cell in zip(cells, row, strict=True)
             ]
         if own_line:
-            lines.append(indent + cells[0])
+            shown.append(indent + cells[0])
             cells[0] = " " * widths[0]
-        lines.append((indent + "  ".join(cells)).rstrip())
-    _write(lines, sys.stdout)
+        shown.append((indent + "  ".join(cells)).rstrip())
+    _write(shown, sys.stdout)
+
+
+def lines(texts: Iterable[str]) -> None:
+    """Print each text on one line, as it is."""
+    _write(map(printable, texts), sys.stdout)
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> None:

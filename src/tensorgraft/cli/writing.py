@@ -125,8 +125,7 @@ def _render(report: Report) -> None:
     for name, dtype, shape, origin, changed in report.listing:
         source = "" if origin == [name] else f" <- {some(origin, 3)}" if origin else " (new)"
         lines.append(f"{name}{source}" + (f"  {dtype} {list(shape)}" if changed else ""))
-    if lines:
-        screen.table([line] for line in lines)
+    screen.lines(lines)
     for key, old, new in report.config_changes:
         screen.say(f"config: {key}: {_value(old)} -> {_value(new)}")
     for how, size in (("cloned", report.bytes_cloned), ("linked", report.bytes_linked)):

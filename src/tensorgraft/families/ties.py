@@ -49,7 +49,9 @@ FAMILIES = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gpt_bigcode", "mpt"), _GPT),
     **dict.fromkeys(("bloom", "falcon"), Family(True, _HEAD, "word_embeddings.weight")),
     **dict.fromkeys(("bart", "mbart", "m2m_100", "pegasus", "blenderbot"), _BART),
-    **dict.fromkeys(("bert", "big_bird", "megatron-bert"), _masked("cls.predictions")),
+    **dict.fromkeys(
+        ("bert", "big_bird", "megatron-bert", "deberta", "deberta-v2"), _masked("cls.predictions")
+    ),
     **dict.fromkeys(
         ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"), _masked("lm_head")
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import math
 from collections import Counter
@@ -15,7 +16,7 @@ from tensorgraft.errors import FormatError, OutputError, refuse
 from tensorgraft.formats import naming
 from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
 from tensorgraft.jsontext import refuse_excess
-from tensorgraft.plan import OutputFile, Plan, end_to_end
+from tensorgraft.plan import OutputFile, Piece, Plan, end_to_end
 from tensorgraft.storage import Extent, Source
 from tensorgraft.tensor import Stored, Tensor
 from tensorgraft.text import some
@@ -159,38 +160,37 @@ def lay_out_file(
     # With the widest dtypes first and the header padded to 8, every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -_alignment(item[1].dtype))
     header: dict[str, Any] = {METADATA: dict(sorted(metadata.items())), **tensors}
-    offset = 0
-    for key, tensor in ordered:
-        span = (offset, offset := offset + tensor.nbytes)
-        header[key] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+    data = end_to_end(ordered)
+    for (key, tensor), (at, size, _, _) in zip(ordered, data, strict=True):
+        header[key] = {
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "data_offsets": (at, at + size),
+        }
     try:
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise OutputError(f"a name or the metadata of {name} is not valid Unicode") from None
     text += b" " * (-len(text) % 8)
-    if offset >= _WORTH_CLONING:
-        text += b" " * ((_best_data_start(t for _, t in ordered) - 8 - len(text)) % _PAGE)
+    if data and data[-1].offset + data[-1].size >= _WORTH_CLONING:
+        text += b" " * ((_best_data_start(data) - 8 - len(text)) % _PAGE)
     if len(text) > MAX_HEADER_BYTES or len(tensors) > MAX_TENSORS:
         raise OutputError(
             f"the header of {name} would be too large; write a folder with --shard-size"
         )
-    return OutputFile(
-        name, end_to_end([len(text).to_bytes(8, "little") + text, *ordered]), read_tensors
-    )
+    start = 8 + len(text)
+    moved = [Piece(start + at, size, tensor, key) for at, size, tensor, key in data]
+    head = Piece(0, start, len(text).to_bytes(8, "little") + text)
+    return OutputFile(name, [head, *moved], read_tensors)
 
 
-def _best_data_start(tensors: Iterable[Tensor]) -> int:
+def _best_data_start(pieces: Iterable[Piece]) -> int:
     """The place within a page that leaves most bytes as they sit in the input, to be cloned."""
-    votes, offset = Counter({0: 0}), 0
-    for tensor in tensors:
-        size = tensor.nbytes
-        if (
-            size >= _PAGE
-            and (extents := tensor.extents())
-            and (extents[0].offset - offset) % 8 == 0
-        ):
+    votes = Counter({0: 0})
+    for offset, _, tensor, _ in heapq.nlargest(32, pieces, key=lambda piece: piece.size):
+        extents = tensor.extents() if isinstance(tensor, Tensor) else None
+        if extents and (extents[0].offset - offset) % 8 == 0:
             votes[(extents[0].offset - offset) % _PAGE] += extents[0].size
-        offset += size
     return votes.most_common(1)[0][0]
 
 

@@ -50,5 +50,5 @@ def extract(
     used = {origin for entry in part.stored.values() for origin in entry.origin}
     skipped = sum(used.isdisjoint(entry.origin) for entry in checkpoint.stored.values())
     counts = {"matched": len(part), "skipped": skipped, "total": len(checkpoint)}
-    part = replace(part, details={**part.details, **counts, "shards_read": part.open_shards()})
+    part = replace(part, details={**part.details, **counts, "shards_read": part.files_behind(part)})
     return part.recorded_as(checkpoint, {"op": "extract", **given, "component": component})

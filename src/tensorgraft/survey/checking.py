@@ -43,16 +43,11 @@ def check(
     broken = [
         p for base in model.inputs if base.input.shards for p in _shard_problems(base.input.shards)
     ]
-    absent = [
-        str(unmatched(model, pattern))
-        for pattern in map(Pattern, listed(require))
-        if not pattern.filter(model.entries)
-    ]
-    findings = Findings(broken, model.warnings) + (
-        Findings(absent) if strict else Findings((), absent)
-    )
+    findings = Findings(broken, model.warnings)
     if broken:
         return findings
+    absent = [line for pattern in listed(require) for line in _absences(model, pattern)]
+    findings += Findings(absent) if strict else Findings((), absent)
     findings += check_config(model)
     if layout is not None:
         from tensorgraft.recipes.layouts import check_layout
@@ -67,6 +62,16 @@ def check(
 
         findings += check_load(model, strict=strict)
     return findings
+
+
+def _absences(model: Checkpoint, text: str) -> list[str]:
+    """What a required pattern asks for and is not there: each of its choices must match."""
+    from tensorgraft.ops.expecting import absences, fit
+
+    pattern = Pattern(text)
+    if not pattern.filter(model.entries):
+        return [str(unmatched(model, pattern))]
+    return absences(fit(model, [text]).missing, ())
 
 
 def _shard_problems(shards: Shards) -> Iterator[str]:

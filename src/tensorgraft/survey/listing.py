@@ -50,8 +50,11 @@ def ls(
     entries = chosen.entries
     shards, absent = checkpoint.input.shards, set()
     if shards is not None:
-        absent = {s for s in {e.shard for e in entries.values()} if s and shards.is_absent(s)}
-        checkpoint.open_shards(n for n, entry in entries.items() if entry.shard not in absent)
+        needed = {entry.shard for entry in entries.values()}
+        absent = {shard for shard in shards.names if shard in needed and shards.is_absent(shard)}
+        shards.open_all(
+            [shard for shard in shards.names if shard in needed and shard not in absent]
+        )
     rows: list[Listed] = []
     distinct: dict[Tensor, tuple[int, int]] = {}
     sizes: dict[object, tuple[int, int]] = {}

@@ -49,10 +49,13 @@ class Cast(Tensor):
     def _overflow(self) -> EditError:
         tensor = self.inputs[0]
         count = sum(convert(tensor.read(box), self.dtype)[1] for box in self.blocks())
+        advice = "use --clamp to limit them, or --keep-dtype to leave this tensor as it is"
+        if tensor.dtype is DType.F64 and tensor.extents() is None:  # the result of arithmetic
+            advice = "cast it to fp32 before the step that makes them"
         return EditError(
             f"{self.name} has {counted(count, 'finite value')} that would become infinite in "
             f"{self.dtype}, which ends at {_largest(self.dtype):g}"
-            "\n  use --clamp to limit them, or --keep-dtype to leave this tensor as it is"
+            f"\n  {advice}"
         )
 
 

@@ -113,6 +113,10 @@ class Promised(Tensor):
     def __init__(self, find: Callable[[str], Tensor], name: str) -> None:
         self._find, self._name = find, name
 
+    def keep(self, found: Tensor) -> None:
+        """Say what it turned out to be, which is quicker than each tensor asking."""
+        self.dtype, self.shape, self.inputs = found.dtype, found.shape, (found,)
+
     @cached_property
     def inputs(self) -> tuple[Tensor]:  # type: ignore[override]
         return (self._find(self._name),)
@@ -136,3 +140,7 @@ class Promised(Tensor):
     @property
     def footprint(self) -> int:
         return self.inputs[0].footprint
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.inputs[0].bytes_to_read

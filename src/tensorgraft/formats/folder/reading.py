@@ -18,7 +18,6 @@ from tensorgraft.formats.options import ReadOptions
 from tensorgraft.jsontext import parse_object
 from tensorgraft.shards import Shards, SharedMetadata
 from tensorgraft.storage import Folder, Source
-from tensorgraft.tensor import Promised
 from tensorgraft.text import some
 
 CONFIG = "config.json"
@@ -46,7 +45,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
         return _assemble(folder, source, _indexed(folder, source, options), config, warnings)
     single = _read_shard(source, ReadOptions(options.root))
     shards = Shards(folder, dict.fromkeys(single, name), partial(_read_shard, options=options))
-    shards.opened[name] = single
+    shards.enter(name, single)
     return _assemble(folder, source, shards, config, warnings, single)
 
 
@@ -190,7 +189,7 @@ def _assemble(
         else (),
     }
     if single is None:
-        tensors = {name: Promised(shards.find, name) for name in shards.of_tensor}
+        tensors = shards.promise()
         return Checkpoint.opened(
             input, tensors, metadata=SharedMetadata(shards), warnings=warnings, **shared
         )

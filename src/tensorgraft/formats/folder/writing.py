@@ -6,7 +6,6 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from tensorgraft import provenance
 from tensorgraft.checkpoint import Checkpoint, Entry
@@ -50,7 +49,7 @@ def model_files(
     ]
     files = [*weights, *_side_files(checkpoint), *extra]
     if len(weights) > 1:
-        files.append(small_file(naming.index_name(stem, variant), pretty(_index(weights))))
+        files.append(small_file(naming.index_name(stem, variant), _index(weights)))
     return files
 
 
@@ -128,15 +127,15 @@ def _side_files(checkpoint: Checkpoint) -> Iterator[OutputFile]:
             yield small_file(name, source)
 
 
-def _index(shards: Collection[OutputFile]) -> dict[str, Any]:
-    tensors = [tensor for shard in shards for tensor in shard.tensors.values()]
-    return {
-        "metadata": {
-            "total_parameters": sum(tensor.size for tensor in tensors),
-            "total_size": sum(tensor.nbytes for tensor in tensors),
-        },
-        "weight_map": {name: shard.name for shard in shards for name in shard.tensors},
+def _index(shards: Collection[OutputFile]) -> bytes:
+    totals = {
+        "total_parameters": sum(t.size for shard in shards for t in shard.tensors.values()),
+        "total_size": sum(piece.size for shard in shards for piece in shard.pieces if piece.name),
     }
+    weight_map = {name: shard.name for shard in shards for name in shard.tensors}
+    # With `indent`, json would use its slow encoder, which is written in Python.
+    lines = json.dumps(weight_map, separators=(",\n    ", ": "))[1:-1]
+    return pretty({"metadata": totals, "weight_map": {"": 0}}).replace(b'"": 0', lines.encode())
 
 
 def _is_model(name: str) -> bool:
