@@ -125,3 +125,28 @@ def test_damage_gives_only_our_errors(data, saves, copy, tmp_path):
     table = (saves / "run" / ".metadata").read_bytes()
     (copy / ".metadata").write_bytes(data.draw(damaged(table)))
     use_fully(copy, tmp_path / "out.pt")
+
+
+@pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
+def test_one_file_of_it_points_to_the_folder(name, saves):
+    with pytest.raises(tg.FormatError, match="give its folder"):
+        tg.open(saves / "run" / name)
+
+
+def test_the_limits_of_the_table_grow_with_the_ranks_files(saves, monkeypatch):
+    monkeypatch.setattr("tensorgraft.formats.pickle.reading.MAX_STEPS", 500)
+    with pytest.raises(tg.FormatError, match="more than 500 steps"):
+        tg.open(saves / "run")
+    monkeypatch.setattr("tensorgraft.formats.dcp._DATA_BYTES_PER_SCALE", 1000)
+    assert_same(state_dict(tg.open(saves / "run")), WEIGHTS)
+
+
+def test_tensors_may_share_the_record_of_a_chunk(tmp_path):
+    weights = {f"w{i}": torch.randn(3) for i in range(40)}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(weights, checkpoint_id=tmp_path, no_dist=True)
+    table = pickle.loads((tmp_path / ".metadata").read_bytes())
+    tensors = table.state_dict_metadata
+    tensors["w39"].chunks = list(tensors["w38"].chunks)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(table))
+    assert_same(state_dict(tg.open(tmp_path)), weights)

@@ -148,3 +148,15 @@ def test_one_tensor_is_held_at_a_time(monkeypatch):
     monkeypatch.setattr(loading, "to_torch", watched)
     load_into(small_model(), tg.open(saved(small_model(1).state_dict())))
     assert alive == [0] * 9
+
+
+def test_a_location_stands_for_a_checkpoint(tmp_path):
+    given, net = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    torch.save(given.state_dict(), tmp_path / "given.pt")
+    load_into(net, tmp_path / "given.pt")
+    assert torch.equal(net.weight, given.weight)
+    assert torch.equal(state_dict(tmp_path / "given.pt")["bias"], given.bias)
+    with pytest.raises(tg.Error, match="not a checkpoint"):
+        load_into(net, given.state_dict())
+    with pytest.raises(tg.InputError, match="a module or a state dict"):
+        from_module("given.pt")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tensorgraft import storage
 from tensorgraft.checkpoint import Checkpoint, Input
@@ -14,7 +14,7 @@ from tensorgraft.dtypes import DType
 from tensorgraft.errors import FormatError, InputError, refuse
 from tensorgraft.formats.options import ReadOptions
 from tensorgraft.formats.pickle.nodes import Call, Global, attributes, members
-from tensorgraft.formats.pickle.reading import MAX_BYTES, MAX_DEPTH, loads
+from tensorgraft.formats.pickle.reading import MAX_BYTES, MAX_DEPTH, Invalid, loads
 from tensorgraft.formats.pytorch import containers
 from tensorgraft.formats.pytorch.reading import checkpoint_of
 from tensorgraft.formats.pytorch.tensors import DTYPES, MAX_AXES, Located, Saved, is_size
@@ -24,10 +24,21 @@ from tensorgraft.tensor import Stored, Tensor, views
 from tensorgraft.tensor.boxes import Shape
 from tensorgraft.text import counted, natural, some
 
-MAX_CHUNKS = 2_000_000
+MAX_CHUNKS = 4_000_000
+MAX_SCALE = 80  # of the limits on a pickle, for a table of that many chunks
+MAX_TABLE_BYTES = 1_500_000_000
 MAX_VALUE_BYTES = 2_000_000  # of the pickles of all values that are not tensors
 
-_METADATA = ".metadata"
+_METADATA, _DATA = ".metadata", ".distcp"
+# Those limits fit 50,000 chunks, and no chunk takes less than a kilobyte in its rank's file.
+_DATA_BYTES_PER_SCALE = 50_000_000
+
+Kind = TypeVar("Kind")
+
+
+class _Box(NamedTuple):
+    start: Shape
+    shape: Shape
 
 
 class _Range(NamedTuple):
@@ -79,14 +90,17 @@ def _items(folder: Folder) -> dict[str, _Item]:
             "\n  that file is hidden and written last: the copy missed it, or the save did not end"
         )
     items: dict[str, _Item] = {}
-    left = MAX_CHUNKS
+    data = sum(folder.files[name].size for name in folder.files if name.endswith(_DATA))
+    left, scale = MAX_CHUNKS, min(1 + data // _DATA_BYTES_PER_SCALE, MAX_SCALE)
+    limit = min(scale * MAX_BYTES, MAX_TABLE_BYTES)
     for source in map(folder.files.__getitem__, tables):
-        if source.size > MAX_BYTES:
+        if source.size > limit:
             raise FormatError(
-                f"{source.location} has {source.size:,} bytes; the limit is {MAX_BYTES:,}"
+                f"{source.location} has {source.size:,} bytes; the limit is {limit:,}"
             )
         try:
-            left -= _add_table(items, source, left)
+            table, _ = loads(source.read(), source.location, built=_Compactor(), scale=scale)
+            left -= _add_table(items, attributes(table), source, left)
         except (LookupError, TypeError, ValueError):
             raise FormatError(
                 f"{source.location} is damaged, or is not the table of a distributed checkpoint"
@@ -94,43 +108,66 @@ def _items(folder: Folder) -> dict[str, _Item]:
     return items
 
 
-def _add_table(items: dict[str, _Item], source: Source, limit: int) -> int:
+class _Compactor:
+    """Turns the three records of each chunk into tuples as they are read, to save memory."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Any, Any] = {}  # names and shapes repeat
+
+    def __call__(self, call: Call) -> Any:
+        facts = attributes(call)
+        match call.name.rpartition(".")[2]:
+            case "ChunkStorageMetadata":
+                return _Box(self._sizes(facts["offsets"]), self._sizes(facts["sizes"]))
+            case "MetadataIndex":
+                return self._text(facts["fqn"]), self._sizes(facts.get("offset") or ())
+            case "_StorageInfo" if facts.get("transform_descriptors"):
+                raise Invalid(
+                    "is of a compressed checkpoint, which is not read"
+                    "\n  save it again without the writer's extensions"
+                )
+            case "_StorageInfo":
+                offset, size = _shape((facts["offset"], facts["length"]))
+                return _Range(self._text(facts["relative_path"]), offset, size)
+        return call
+
+    def _sizes(self, value: Any) -> Any:
+        shape = _shape(value)
+        return self._shared.setdefault(shape, shape)
+
+    def _text(self, value: Any) -> Any:
+        return self._shared.setdefault(_checked(value, str), value)
+
+
+def _add_table(
+    items: dict[str, _Item], table: Mapping[str, Any], source: Source, limit: int
+) -> int:
     """Add the items and chunks in one file, and count those chunks."""
-    table = attributes(loads(source.read(), source.location)[0])
-    ranges = {}
-    for index, place in members(table["storage_data"]).items():
-        index, place = attributes(index), attributes(place)
-        if place.get("transform_descriptors"):
-            raise FormatError(
-                f"{source.location} is of a compressed checkpoint, which is not read"
-                "\n  save it again without the writer's extensions"
-            )
-        start = () if index.get("offset") is None else _shape(index["offset"])
-        offset, size = _shape((place["offset"], place["length"]))
-        ranges[_text(index["fqn"]), start] = _Range(_text(place["relative_path"]), offset, size)
+    ranges = members(table["storage_data"])
     paths, count = members(table.get("planner_data")), 0
     for name, described in members(table["state_dict_metadata"]).items():
         path, facts = paths.get(name, (name,)), attributes(described)
         if not 0 < len(path) <= MAX_DEPTH or any(type(key) not in (str, int) for key in path):
             raise ValueError
         if "chunks" not in facts:
-            items[name] = _Item(tuple(path), None, (), {(): _Chunk((), (), ranges[name, ()])})
+            chunk = _Chunk((), (), _checked(ranges[name, ()], _Range))
+            items[name] = _Item(tuple(path), None, (), {(): chunk})
             continue
         if (count := count + len(facts["chunks"])) > limit:
             raise FormatError(f"{source.location} has more than {MAX_CHUNKS:,} chunks, the limit")
         dtype = _dtype(facts["properties"], name, source)
         item = items.setdefault(name, _Item(tuple(path), dtype, _shape(facts["size"])))
-        for chunk in map(attributes, facts["chunks"]):
-            start, shape = _shape(chunk["offsets"]), _shape(chunk["sizes"])
+        for box in facts["chunks"]:
+            start, shape = _checked(box, _Box)
             if item.dtype is None or not len(start) == len(shape) == len(item.shape):
                 raise ValueError
             if 0 not in shape:
-                item.chunks[start] = _Chunk(start, shape, ranges[name, start])
+                item.chunks[start] = _Chunk(start, shape, _checked(ranges[name, start], _Range))
     return count
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
+def _checked(value: Any, kind: type[Kind]) -> Kind:
+    if not isinstance(value, kind):
         raise TypeError
     return value
 

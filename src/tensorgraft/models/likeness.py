@@ -12,7 +12,8 @@ from tensorgraft.checkpoint import Checkpoint, Entry
 from tensorgraft.errors import EditError, refuse
 from tensorgraft.families.precision import main_dtype, with_dtype
 from tensorgraft.ops.cleaning import clean_name
-from tensorgraft.tensor import Tensor, casting, streaming
+from tensorgraft.tensor import Tensor, casting
+from tensorgraft.tensor.equality import same_bytes
 from tensorgraft.text import some
 
 # Tensors that one version of transformers saves, and another neither saves nor needs.
@@ -67,7 +68,7 @@ def make_like(checkpoint: Checkpoint, template: Checkpoint) -> Checkpoint:
         details={"stripped": prefix} if prefix else None,
     )
     # A head that was trained apart from the embedding is put back as an edit, which unties it.
-    apart = {n: e for n, e in entries.items() if not _same_bytes(e.tensor, tied[n].tensor)}
+    apart = {n: e for n, e in entries.items() if not same_bytes(e.tensor, tied[n].tensor)}
     if apart:
         result = result.edit(step, {**tied, **apart})
     return result.recorded_as(checkpoint, step)
@@ -115,9 +116,3 @@ def _mismatches(
         odd = [n for n in names if n not in others and n not in tied and not _OPTIONAL.search(n)]
         if odd:
             yield f"{len(odd):,} {fault}: {some(odd)}"
-
-
-def _same_bytes(a: Tensor, b: Tensor) -> bool:
-    if a is b or a.dtype != b.dtype:
-        return a is b
-    return streaming.digest(streaming.chunks(a)) == streaming.digest(streaming.chunks(b))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorgraft.api.arguments import guarded
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import refuse
@@ -31,6 +32,7 @@ class Loaded:
     unexpected: Sequence[str]
 
 
+@guarded
 def load_into(
     module: torch.nn.Module, checkpoint: Checkpoint, strict: bool = True, *, device: Device = None
 ) -> Loaded:

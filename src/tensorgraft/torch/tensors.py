@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tensorgraft.api.arguments import guarded
 from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.deferred import Array
 from tensorgraft.dtypes import DType
@@ -54,6 +55,8 @@ def from_module(module: torch.nn.Module | Mapping[str, Any]) -> Checkpoint:
     >>> from_module(torch.nn.Linear(4, 2))["weight"]
     <Tensor F32 [2, 4]>
     """
+    if not isinstance(module, Mapping) and not hasattr(module, "state_dict"):
+        raise InputError(f"expected a module or a state dict, found a {type(module).__name__}")
     state = module if isinstance(module, Mapping) else module.state_dict(keep_vars=True)
     found = {str(name): value for name, value in state.items() if isinstance(value, torch.Tensor)}
     refuse(
@@ -119,6 +122,7 @@ def identity(value: torch.Tensor) -> Hashable:
     return value.device, value.data_ptr(), view
 
 
+@guarded
 def state_dict(checkpoint: Checkpoint, *, device: Device = None) -> dict[str, torch.Tensor]:
     """Read every tensor into torch, on `device` or the CPU. Tied names get one tensor.
 

@@ -155,7 +155,9 @@ def other():
         ({"model": "resnet", "weights": W}, "weights", []),
         ([W, 12], "0", []),
         ({"domain_state": W, "router_state": other()}, "domain_state", ["router_state"]),
-        ({**W, "extra": {"scale": torch.ones(3)}}, None, []),
+        ({**W, "extra": {"scale": torch.ones(3)}}, None, ["extra"]),
+        ({"model": {**W, "head": other()}}, "model", ["model.head"]),
+        ({"net": W, "net._extra_state": other()}, "net", []),
     ],
 )
 def test_the_weights_are_found(content, root, others):
@@ -264,3 +266,37 @@ def test_tensors_can_be_sent_to_another_process(tmp_path):
     tensors = awkward_tensors()
     sent = pickle.loads(pickle.dumps(dict(tg.open(saved(tensors, tmp_path / "in.pt")))))
     assert_same(state_dict(tg.from_arrays(sent)), tensors)
+
+
+def test_extra_state_is_not_a_second_set_of_weights():
+    assert list(tg.open(saved({"weight": torch.ones(2), "_extra_state": other()}))) == ["weight"]
+
+
+@pytest.mark.parametrize("root", [".", "model"])
+def test_several_sets_offer_the_root_that_takes_all(root):
+    sets = {"encoder": W, "decoder": other()}
+    data = saved(sets if root == "." else {root: sets})
+    with pytest.raises(tg.InputError, match=f"--root {root} takes all"):
+        tg.open(data)
+    assert len(tg.open(data, root=root)) == len(W) + len(other())
+
+
+@pytest.mark.parametrize("keys", [(1, "1"), (("a", 0), ("a", 1))])
+def test_keys_that_read_alike_lose_no_tensor(keys):
+    with pytest.raises(tg.InputError, match="two tensors whose keys"):
+        tg.open(saved({key: torch.ones(2) for key in keys}))
+
+
+def test_the_oldest_protocol_keeps_its_booleans():
+    data = saved({"model": W, "done": True}, pickle_protocol=1)
+    assert tg.open(data).envelope.facts["done"] is True
+
+
+def test_frozen_and_exported_programs_are_named(tmp_path):
+    net = torch.nn.Linear(2, 2).eval()
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.freeze(torch.jit.script(net)), tmp_path / "frozen.pt")
+        torch.export.save(torch.export.export(net, (torch.ones(1, 2),)), tmp_path / "net.pt2")
+    for name, cause in (("frozen.pt", "before it is frozen"), ("net.pt2", "torch.export saved")):
+        with pytest.raises(tg.Error, match=cause):
+            tg.open(tmp_path / name)

@@ -6,6 +6,7 @@ gigabytes, hash for hours or overflow the C stack.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ MAX_KEY_LENGTH = 10_000
 MAX_NAME_LENGTH = 1024
 
 _OBJECT_BYTES = 100  # roughly
+# Wherever the bytes could be a GET, even inside a string.
+_LONG_GET = re.compile(rb"j(?=(...[\0-\x3f]))", re.DOTALL)
 
 Hook = Callable[[Any], Any]
 
@@ -42,12 +45,15 @@ def loads(
     *,
     persistent: Hook = Persistent,
     called: Hook = lambda call: call,
+    built: Hook = lambda call: call,
+    scale: int = 1,
 ) -> tuple[Any, int]:
     """The tree in the pickle at `start`, and where that pickle ends.
 
-    `persistent` gives the value for a persistent id, and `called` for each new Call.
+    `persistent` gives the value for a persistent id, `called` for each new Call, and `built` for
+    a Call that has got its state. `scale` multiplies the limits on steps and objects.
     """
-    machine = _Machine(data, start, persistent, called)
+    machine = _Machine(data, start, persistent, called, built, scale)
     try:
         tree = machine.run()
         if any(depth > MAX_DEPTH for _, depth in walk(tree)):
@@ -64,21 +70,30 @@ def loads(
 
 
 class _Machine:
-    def __init__(self, data: bytes, start: int, persistent: Hook, called: Hook) -> None:
+    def __init__(
+        self, data: bytes, start: int, persistent: Hook, called: Hook, built: Hook, scale: int
+    ) -> None:
         self.data, self.position = data, start
-        self.persistent, self.called = persistent, called
+        self.persistent, self.called, self.built = persistent, called, built
+        self.max_steps, self.max_objects = scale * MAX_STEPS, scale * MAX_OBJECTS
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: list[Any] = []
-        self.objects = 0
+        self.objects = self.memoized = 0
+        # A pickle memoizes all that it makes, and asks for little of it again. Holding only that
+        # little lets what a hook has replaced be freed.
+        self.memo: dict[int, Any] = {}
+        self.wanted = _wanted(data)
+        self.indexes: dict[int, int] = {}  # in the memo, by id
 
     def run(self) -> Any:
-        data, push = self.data, self.stack.append
-        for _ in range(MAX_STEPS):
-            if self.position >= len(data):
+        data, push, end = self.data, self.stack.append, len(self.data)
+        for _ in range(self.max_steps):
+            if (at := self.position) >= end:
                 raise EOFError
-            code = data[self.position]
-            self.position += 1
+            code, self.position = data[at], at + 1
+            if code == _MEMOIZE and not self.wanted[self.memoized]:  # a third of all steps
+                self.memoized += 1
+                continue
             if code == _STOP:
                 return self.stack.pop()
             argument, action, made = _INSTRUCTIONS[code]
@@ -92,12 +107,12 @@ class _Machine:
                 push(result)
             if made:
                 self.count(made)
-        raise Invalid(f"has a pickle of more than {MAX_STEPS:,} steps, the limit")
+        raise Invalid(f"has a pickle of more than {self.max_steps:,} steps, the limit")
 
     def count(self, objects: int) -> None:
         self.objects += objects
-        if self.objects > MAX_OBJECTS:
-            raise Invalid(f"has a pickle of more than {MAX_OBJECTS:,} objects, the limit")
+        if self.objects > self.max_objects:
+            raise Invalid(f"has a pickle of more than {self.max_objects:,} objects, the limit")
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
@@ -146,13 +161,10 @@ class _Machine:
         return _NOTHING
 
     def put(self, index: int) -> object:
-        memo = self.memo
-        if index < len(memo):
-            memo[index] = self.stack[-1]
-        elif index - len(memo) <= 1:  # Python 2 counts from 1
-            memo += self.stack[-1:] * (index + 1 - len(memo))
-        else:
-            raise IndexError
+        if self.wanted[index]:
+            self.memo[index], self.indexes[id(self.stack[-1])] = self.stack[-1], index
+            self.count(2)
+        self.memoized += 1
         return _NOTHING
 
     def name(self, module: Any, attribute: Any) -> Global:
@@ -177,11 +189,14 @@ class _Machine:
         return self.call(function, tuple(arguments))
 
     def build(self) -> object:
-        state, target = self.stack.pop(), self.stack[-1]
+        state, target = self.stack.pop(), self.stack.pop()
         if type(target) is not Call:
             raise TypeError
         target.state = state
-        return _NOTHING
+        result, index = self.built(target), self.indexes.get(id(target), -1)
+        if self.memo.get(index) is target:
+            self.memo[index] = result
+        return result
 
     def extend(self, values: tuple[Any, ...]) -> object:
         target = self.stack[-1]
@@ -202,6 +217,16 @@ class _Machine:
         return _NOTHING
 
 
+def _wanted(data: bytes) -> bytearray:
+    """For each index of the memo, whether the pickle may ask for it."""
+    wanted = bytearray(256 + len(data) // 2)  # making and memoizing a value takes two bytes
+    wanted[:256] = b"\1" * 256
+    for found in _LONG_GET.finditer(data):
+        if (index := int.from_bytes(found[1], "little")) < len(wanted):
+            wanted[index] = True
+    return wanted
+
+
 def _key(key: Any) -> Any:
     """The key, unless hashing it could be made slow."""
     if type(key) is str and len(key) <= MAX_KEY_LENGTH:
@@ -213,6 +238,10 @@ def _key(key: Any) -> Any:
         if is_long or len(parts) > MAX_KEY_PARTS or (type(part) is int and abs(part) >= 2**64):
             raise Invalid("has a dict whose key is too large or nested too deep")
     return key
+
+
+def _old_number(text: str) -> int:
+    return text == "01" if text in ("00", "01") else int(text)
 
 
 def _dropped(value: object) -> object:
@@ -228,7 +257,7 @@ def _unknown(machine: _Machine) -> None:
 
 
 _NOTHING = object()
-_STOP = ord(".")
+_STOP, _MEMOIZE = b".\x94"
 _BUILTINS = "__builtin__"
 # Opcode: the format of its argument, what it pushes, and the objects that it makes.
 _TABLE: dict[bytes, tuple[str, Callable[..., Any], int]] = {
@@ -241,7 +270,7 @@ _TABLE: dict[bytes, tuple[str, Callable[..., Any], int]] = {
     b"M": ("<H", lambda m, n: n, 0),
     b"J": ("<i", lambda m, n: n, 0),
     b"G": (">d", lambda m, n: n, 0),
-    b"I": ("", lambda m: int(m.line()), 1),
+    b"I": ("", lambda m: _old_number(m.line()), 1),
     b"\x8a": ("B", _Machine.long, 1),
     b"\x8b": ("<I", _Machine.long, 1),
     b"\x8c": ("B", _Machine.text, 1),
@@ -260,7 +289,7 @@ _TABLE: dict[bytes, tuple[str, Callable[..., Any], int]] = {
     b"2": ("", lambda m: m.stack[-1], 0),
     b"q": ("B", _Machine.put, 0),
     b"r": ("<I", _Machine.put, 0),
-    b"\x94": ("", lambda m: m.put(len(m.memo)), 0),
+    b"\x94": ("", lambda m: m.put(m.memoized), 0),
     b"h": ("B", lambda m, n: m.memo[n], 0),
     b"j": ("<I", lambda m, n: m.memo[n], 0),
     b")": ("", lambda m: (), 0),

@@ -21,6 +21,10 @@ _COUNT_BYTES = 8
 
 def load(source: Source) -> Any:
     """The tree of a file."""
+    if source.name.endswith((".distcp", ".metadata")):
+        raise FormatError(
+            f"{source.location} is one file of a distributed checkpoint; give its folder"
+        )
     head = source.read(0, min(source.size, 64))
     return load_zip(Archive.of(source)) if head.startswith(b"PK") else _load_legacy(source, head)
 
@@ -28,6 +32,11 @@ def load(source: Source) -> Any:
 def load_zip(archive: Archive) -> Any:
     records, location = archive.records, archive.location
     found = [name for name in records if name.partition("/")[2] == PICKLE]
+    if not found and any(name.endswith("/archive_format") for name in records):
+        raise FormatError(
+            f"{location} is a program that torch.export saved, which is not read"
+            "\n  save its weights with torch.save(torch.export.load(FILE).state_dict, NEW)"
+        )
     if len(found) != 1:
         raise FormatError(
             f"{location} is a zip file, but not one that torch.save wrote: it holds "

@@ -52,7 +52,11 @@ def is_dict(value: Any) -> bool:
 def is_module(value: Any) -> bool:
     """Whether it is a pickled torch.nn.Module, or one of TorchScript's."""
     state = attributes(value)
-    return "_modules" in state or (bool(state) and value.name.startswith("__torch__."))
+    return "_modules" in state or (bool(state) and _is_scripted(value))
+
+
+def _is_scripted(value: Any) -> bool:
+    return isinstance(value, Call) and value.name.startswith("__torch__.")
 
 
 def is_optimiser(key: Any, value: Any) -> bool:
@@ -77,7 +81,10 @@ def choose_root(tree: Any, root: str | None, location: str) -> tuple[Path, list[
             raise InputError(f"{location} has no weights at {root!r}{offered if known else ''}")
     else:
         path = _default_root(tree, sets, location)
-    return path, [other for other in sets if other[: len(path)] != path]
+    others = [other for other in sets if other[: len(path)] != path]
+    if _is_weight_set(value := at(tree, path)):  # a dict among the weights is not one of them
+        others += [(*path, *inner) for inner in _weight_sets(value, (), set()) if inner]
+    return path, others
 
 
 def _default_root(tree: Any, sets: list[Path], location: str) -> Path:
@@ -96,7 +103,7 @@ def _default_root(tree: Any, sets: list[Path], location: str) -> Path:
         )
         raise InputError(
             f"{location} holds {len(sets):,} sets of weights: {', '.join(names)}"
-            f"\n  choose one with --root NAME, or as PATH::NAME"
+            f"\n  choose one with --root NAME, or as PATH::NAME{_all_of(sets)}"
         )
     # What would not count beside real weights is taken where there is nothing else.
     usual = [(key,) for key in _USUAL_ROOTS if key in top]
@@ -104,8 +111,20 @@ def _default_root(tree: Any, sets: list[Path], location: str) -> Path:
         value = top[path[0]] if path else tree
         if Saved in map(type, itertools.chain([value], members(value).values())):
             return path
+    if _is_scripted(tree):
+        raise InputError(
+            f"{location} is a TorchScript module without parameters"
+            "\n  freezing makes them nameless constants; save the module before it is frozen"
+        )
     held = f"; it holds {some(map(label, top), 8)}" if top and is_dict(tree) else ""
     raise InputError(f"{location} holds no tensors that can be read as weights{held}")
+
+
+def _all_of(sets: list[Path]) -> str:
+    """The hint for a root that takes all these sets, if one does."""
+    levels = itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*sets, strict=False))
+    common = tuple(keys[0] for keys in levels)
+    return "" if common in sets else f"; --root {spelled(common)} takes all"
 
 
 def _resolve(value: Any, text: str) -> Path | None:
@@ -143,7 +162,8 @@ def _weight_sets(value: Any, path: Path, seen: set[int]) -> Iterator[Path]:
         for key, child in members(value).items():
             if type(child) in CONTAINERS and not is_flat(child) and id(child) not in seen:
                 seen.add(id(child))
-                if not is_optimiser(key, child) and not _RANDOM_KEY.match(label(key)):
+                is_state = label(key).endswith("_extra_state") or _RANDOM_KEY.match(label(key))
+                if not is_state and not is_optimiser(key, child):
                     yield from _weight_sets(child, (*path, key), seen)
 
 
@@ -169,6 +189,10 @@ def weights_in(root: Any, location: str) -> dict[str, Slot]:
                         f"{location} has too many names, or a module that contains itself"
                     )
                 if type(item) is Saved and key not in skipped:
+                    if name in slots:
+                        raise InputError(
+                            f"{location} has two tensors whose keys both read as {name!r}"
+                        )
                     slots[name] = Slot(item, holder, key)
                 elif is_module(value) and is_module(item):
                     inner.append((f"{name}.", item))
