@@ -230,6 +230,7 @@ def test_an_unreachable_hub_leaves_the_cache(site, sharded, tmp_path, monkeypatc
         ours.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{ours.getsockname()[1]}")
         assert tg.hash(tg.open(REPOSITORY)) == tg.hash(toy_model())
+        assert f"from the cache, at commit {site.first[:12]}" in tg.open(REPOSITORY).warnings[0]
         with pytest.raises(InputError, match="cannot reach hf://org/other"):
             tg.open("hf://org/other")
 

@@ -292,3 +292,17 @@ def test_a_malformed_location_says_what_to_write(cli, location, message):
     result = cli("ls", location, code=2)
     assert message in result.text
     assert "s3cret" not in result.text
+
+
+def test_a_page_in_place_of_a_file_is_no_file(server, sharded, tmp_path):
+    address = server.put("m", sharded)
+    for name in ("model_index.json", "model.safetensors", "merges.txt"):
+        server.put(f"m/{name}", b"<!DOCTYPE html><html>Nothing here</html>")
+    tg.save(tg.open(address), tmp_path / "out")
+    assert_same(stored_tensors(tmp_path / "out"), stored_tensors(sharded))
+    assert not (tmp_path / "out" / "merges.txt").exists()
+
+
+def test_a_folder_without_its_slash_gets_a_hint(server, sharded):
+    with pytest.raises(InputError, match="end its address with /"):
+        tg.open(server.put("m", sharded).rstrip("/"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tensorgraft.errors import InputError
 from tensorgraft.storage import local
@@ -50,8 +50,10 @@ def public(location: str) -> str:
     return f"{kind}://{rest.partition('#')[0] if kind.startswith('http') else rest}"
 
 
-def locate(location: Location) -> Source | Folder:
-    """The file or folder at a location."""
+def locate(
+    location: Location, warn: Callable[[str], object] = lambda warning: None
+) -> Source | Folder:
+    """The file or folder at a location. `warn` is told if it may be out of date."""
     if isinstance(location, (bytes, bytearray, memoryview)):
         return Memory(bytes(location))
     location = os.fspath(location)
@@ -69,7 +71,7 @@ def locate(location: Location) -> Source | Folder:
     from tensorgraft.storage import hub, web
 
     on_hub = location if kind == "hf" else hub.from_web_address(location)
-    return hub.locate(on_hub) if on_hub else web.locate(location)
+    return hub.locate(on_hub, warn) if on_hub else web.locate(location)
 
 
 def beside(source: Source) -> Folder:

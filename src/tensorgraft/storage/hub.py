@@ -6,7 +6,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,9 +75,14 @@ def from_web_address(url: str) -> str | None:
     return f"hf://{kind}{found['id']}{revision}{unquote(found['path'] or '')}"
 
 
-def locate(url: str) -> Source | Folder:
+def locate(url: str, warn: Callable[[str], object]) -> Source | Folder:
     repository, path = parse(url)
     root, whole = _open(repository)
+    if not whole and not _offline():
+        warn(
+            f"the Hub is out of reach, so {root.location} is read from the cache, "
+            f"at commit {str(root.revision)[:12]}"
+        )
     if not path:
         return root
     if path in root.files:

@@ -7,16 +7,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, unquote
 
+from tensorgraft.errors import InputError
 from tensorgraft.storage import CONNECTIONS, http, public, windows
 from tensorgraft.storage.source import Folder, Source
 
 _ABSENT = (403, 404, 410)  # a bucket that may not be listed answers 403 for what is not there
+_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
 
 
 def locate(url: str) -> Source | Folder:
     """A file, or a folder if the address ends with a slash."""
     path, query = _split(url)
-    return _folder(path, query) if path.endswith("/") else WebFile(path, query)
+    if path.endswith("/"):
+        return _folder(path, query)
+    try:
+        return WebFile(path, query)
+    except http.RefusedError as error:
+        if error.status not in _ABSENT or re.search(r"\.[A-Za-z]+$", path):
+            raise
+        raise InputError(f"{error}\n  if it is a folder, end its address with /") from None
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -31,6 +40,7 @@ class WebFile(http.HttpFile):
         self._path, self._query, self._withheld = path, query, False
         version, head = http.probe(path + query, public(path), windows.HEAD_BYTES)
         super().__init__(public(path), version, version.etag, head)
+        self.is_page = bool(_PAGE.match(head))
 
     @property
     def name(self) -> str:
@@ -67,11 +77,12 @@ class _Files(Mapping[str, Source]):
     def look_for(self, names: Iterable[str]) -> None:
         def find(name: str) -> Source | None:
             try:
-                return WebFile(self.path + quote(name, errors="replace"), self.query)
+                file = WebFile(self.path + quote(name, errors="replace"), self.query)
             except http.RefusedError as error:
                 if error.status in _ABSENT:
                     return None
                 raise
+            return None if file.is_page else file  # some sites answer every address with a page
 
         new = [name for name in dict.fromkeys(names) if name not in self.known]
         pool = ThreadPoolExecutor(CONNECTIONS)
