@@ -9,10 +9,12 @@ import pkgutil
 import tensorgraft as tg
 from benchmarks import rows
 from benchmarks.harness import ROOT, measure
+from benchmarks.publishing import publish
 
 
 def all_rows():
-    modules = (f"{rows.__name__}.{module.name}" for module in pkgutil.iter_modules(rows.__path__))
+    areas = sorted((m.name for m in pkgutil.iter_modules(rows.__path__)), key=lambda n: n != "core")
+    modules = (f"{rows.__name__}.{area}" for area in areas)
     return {row.name: row for name in modules for row in importlib.import_module(name).ROWS}
 
 
@@ -21,7 +23,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"rows: {', '.join(known)}")
     parser.add_argument("rows", nargs="*", help="by default, all that are not opt-in")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--publish", action="store_true", help="put the last results in the docs")
     arguments = parser.parse_args()
+    if arguments.publish:
+        return publish({name: json.loads((ROOT / f"{name}.json").read_text()) for name in known})
     # pip compiles what it installs; a checkout may not have been.
     compileall.compile_dir(tg.__path__[0], quiet=1)
     ROOT.mkdir(parents=True, exist_ok=True)

@@ -57,11 +57,11 @@ def none_differs():
 ROWS = [
     Row(
         "diff",
-        "`diff` of two 3 GB models, all different",
+        "`diff` of 3 GB, all different",
         all_differ,
         faster={"script": 5, "float32 script": 5},
         peak_mb=150,
         exit_codes=(0, 1),
     ),
-    Row("diff-same", "`diff` of two equal 3 GB models", none_differs, {"cmp": 1.25}, peak_mb=150),
+    Row("diff-same", "`diff` of 3 GB, all equal", none_differs, {"cmp": 1.25}, peak_mb=150),
 ]

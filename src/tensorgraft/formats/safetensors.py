@@ -144,12 +144,12 @@ def lay_out_file(
     original: Checkpoint | None = None,
 ) -> OutputFile:
     """One file. It keeps the header of `original` if that still describes it."""
-    unfit = [f"{n!r} is {t.dtype}" for n, t in tensors.items() if t.dtype not in DTYPES]
-    refuse(
-        "safetensors cannot hold these dtypes; for GGUF types, use --dequantize:",
-        unfit,
-        OutputError,
-    )
+    unfit = [
+        f"{key!r} is {t.dtype}; {'use --dequantize' if t.dtype.packed else 'write a .pt'}"
+        for key, t in tensors.items()
+        if t.dtype not in DTYPES
+    ]
+    refuse("safetensors cannot hold these dtypes:", unfit, OutputError)
     if METADATA in tensors:
         raise OutputError(f"safetensors reserves the name {METADATA!r}; rename that tensor")
     metadata = {"format": "pt", **metadata}
