@@ -84,7 +84,7 @@ def run(arguments: list[str] | None = None) -> int:
 
 def main() -> None:
     # A header is many small objects that all live until the end; scanning them gains nothing.
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(20_000_000)
     # BLAS runs on the thread that calls it, so its own pool would only slow the start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorgraft.plan import Late, OutputFile, Piece
 from tensorgraft.storage import Extent
-from tensorgraft.tensor import Tensor, boxes, streaming
+from tensorgraft.tensor import Tensor, boxes, streaming, work
 from tensorgraft.tensor.boxes import Box
 
 SPAN_BYTES = 16 * 1024 * 1024
@@ -68,7 +68,8 @@ def _of_piece(piece: Piece) -> Iterator[Span]:
 
 
 def _block_runs(tensor: Tensor) -> Iterator[Blocks]:
-    blocks = tensor.blocks()
+    # Each step of a computation hands over the GIL, so its blocks are larger than a copy's.
+    blocks = tensor.blocks(size=2 * work.BLOCK_BYTES)
     for first in blocks:
         count = min(_SPAN_BLOCKS, SPAN_BYTES // _bytes_in(Blocks(tensor, [first])))
         yield Blocks(tensor, [first, *itertools.islice(blocks, max(0, count - 1))])

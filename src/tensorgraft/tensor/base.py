@@ -105,12 +105,14 @@ class Tensor:
         """Roughly the bytes of input behind the tensor."""
         return sum(tensor.bytes_to_read for tensor in self.inputs)
 
-    def blocks(self, extra: int = 0) -> Iterator[Box]:
+    def blocks(self, extra: int = 0, size: int | None = None) -> Iterator[Box]:
         """Boxes that cover the tensor in order, each within one thread's memory.
 
-        `extra` is the bytes that the caller will itself need for each element.
+        `extra` is the bytes that the caller will itself need for each element, and `size` the
+        bytes of a block, where that is not to be the usual.
         """
         limit = work.current().share // (self.footprint + extra)
         if not self.scattered:
-            limit = min(limit, work.BLOCK_BYTES // min(self.dtype.itemsize, 2) // self.dtype.block)
+            size = size or work.BLOCK_BYTES
+            limit = min(limit, size // min(self.dtype.itemsize, 2) // self.dtype.block)
         return boxes.cover(self.grid, max(1, limit))

@@ -18,7 +18,7 @@ from tensorgraft.tensor.casting import widen
 
 # A product is worked out in whole tiles of this many rows, columns and terms, whatever box is
 # asked for, so that no result depends on the block size or the number of threads.
-_ROWS, _COLUMNS, _TERMS = 32, 2048, 512
+TILE_ROWS, _COLUMNS, _TERMS = 64, 2048, 512
 _PADDING = 8
 
 
@@ -84,7 +84,7 @@ class Product(Tensor):
     @property
     def scattered(self) -> bool:
         # Each block reads the right factor again, which matters once that has many rows.
-        return self.inputs[0].shape[-1] > 4 * _ROWS
+        return self.inputs[0].shape[-1] > 2 * TILE_ROWS
 
     def within(self, box: Box) -> Product:
         """This product of matrices, for many reads inside one box. Thin factors are read now."""
@@ -94,7 +94,7 @@ class Product(Tensor):
         return Product(_Held(left, (rows, terms)), _Held(right, (terms, columns)))
 
     def _tiled(self, box: Box) -> tuple[range, range, range]:
-        rows = _whole_tiles(box[-2], _ROWS, self.shape[-2])
+        rows = _whole_tiles(box[-2], TILE_ROWS, self.shape[-2])
         columns = _whole_tiles(box[-1], _COLUMNS, self.shape[-1])
         return rows, columns, range(self.inputs[0].shape[-1])
 
@@ -112,7 +112,7 @@ class Product(Tensor):
                 for across in _tiles(len(columns), width):
                     for along in _tiles(len(terms), _TERMS):
                         factor = _matrix(right, at, terms[along], columns[across])
-                        for band in _tiles(len(rows), 32 * _ROWS):
+                        for band in _tiles(len(rows), 16 * TILE_ROWS):
                             other = _matrix(left, at, rows[band], terms[along])
                             _multiply(other, factor, values[index][band, across], along.start > 0)
         top, side = box[-2].start - rows.start, box[-1].start - columns.start
@@ -134,7 +134,7 @@ class _Held(Tensor):
 
 def _multiply(left: Array, right: Array, into: Array, accumulate: bool) -> None:
     for across in _tiles(right.shape[1], _COLUMNS):
-        for down in _tiles(len(left), _ROWS):
+        for down in _tiles(len(left), TILE_ROWS):
             if accumulate:
                 into[down, across] += left[down] @ right[:, across]
             else:

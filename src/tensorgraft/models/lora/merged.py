@@ -13,7 +13,7 @@ from tensorgraft.dtypes import DType
 from tensorgraft.errors import EditError, Findings
 from tensorgraft.tensor import Tensor, boxes, casting, memory, work
 from tensorgraft.tensor.boxes import Box
-from tensorgraft.tensor.maths import Mapped, Product, single_threaded_blas
+from tensorgraft.tensor.maths import TILE_ROWS, Mapped, Product, single_threaded_blas
 from tensorgraft.tensor.views import transpose
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 WARN_AT = 0.1  # the share of the delta whose loss is worth a warning
 
 # The arithmetic on this many elements stays in the cache.
-_BAND = 128 * 2048
+_BAND = 256 * 2048
 # Of a larger matrix, rounding is measured on one row in seven: all would slow a merge by a fifth.
 _MEASURED_WHOLE, _SAMPLE = 2**21, 7
 # Norms are summed in tiles of this size, so that they do not depend on the block size.
@@ -64,7 +64,8 @@ class Merged(Tensor):
         old, product = self.inputs[0].read(box), self.product.within(box)
         new = np.empty(old.shape, self.dtype.numpy)
         with np.errstate(all="ignore"), single_threaded_blas():
-            for inner in boxes.cover(old.shape, _BAND):
+            # A band of less than a tile's rows would have the whole tile worked out for it.
+            for inner in boxes.cover(old.shape, max(_BAND, TILE_ROWS * min(len(box[1]), 32768))):
                 at = boxes.slices(inner)
                 band = (box[0][at[0]], box[1][at[1]])
                 memory.copy_into(new[at], self._sum(old[at], product.read(band), band))
