@@ -75,7 +75,7 @@ def transpose_huge():
 
 
 ROWS = [
-    Row("fuse", "Fuse QKV in 3 GB", fuse, {"cp": 1.25}, peak_mb=64, runs=5),
+    Row("fuse", "Fuse QKV in 3 GB", fuse, {"cp": 1.25}, peak_mb=64, runs=9),
     Row("transpose", "Transpose every matrix", transpose, faster={"script": 2}),
     Row("huge-transpose", "Transpose one 4 GB tensor", transpose_huge, peak_mb=356),
 ]

@@ -96,19 +96,19 @@ def on_xfs():
     atexit.register(stack.close)
     stack.enter_context(mounted_xfs(ROOT, 8 * 10**9))
     shutil.copytree(inputs.model(), XFS / "model")
-    tg.save(tg.select(tg.open(inputs.other_model()), REPLACED), XFS / "donor.safetensors")
     os.sync()
     (XFS / "used").write_text(str(shutil.disk_usage(XFS).used))
     return {OURS: _graft(), "cp": ["cp", "-r", "--reflink=never", XFS / "model", XFS / "out/model"]}
 
 
 def _graft():
+    """The donor is on another file system, so the new tensor cannot be cloned too."""
     return tensorgraft(
         "graft",
         XFS / "model",
         REPLACED,
         "--from",
-        XFS / "donor.safetensors",
+        inputs.other_model(),
         "-o",
         XFS / "out/model",
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorgraft.errors import InputError
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _REPR_ROWS = 40
 _MAX_DEPTH = 64
-_PLAIN_SEGMENTS = re.compile(r"\.(?:[^.0-9][^.]*\.)+")
 
 
 class Leaf(NamedTuple):
@@ -38,46 +37,45 @@ class _Node(NamedTuple):
     bytes: int
 
 
-# The names beneath a node, each with the dot that follows the node's own name, and their leaves.
-_Members = tuple[tuple[str, Leaf], ...]
-
-
-def fold(leaves: Iterable[tuple[str, Leaf]]) -> Iterator[Row]:
+def fold(leaves: Mapping[str, Leaf]) -> Iterator[Row]:
     """The rows of the tree. Numbered siblings with equal contents become `{0..29}`."""
 
     @cache  # like layers are worked out once
-    def node(members: _Members, depth: int) -> _Node:
-        leaf = next((leaf for rest, leaf in members if not rest), None)
+    def node(names: tuple[str, ...], found: tuple[Leaf, ...], depth: int) -> _Node:
+        leaf = found[0] if names[:1] == ("",) else None
         children: list[tuple[str, int, _Node]] = []
         numbered: dict[_Node, list[int]] = {}
-        for segment, inside in _by_next_segment(members, depth).items():
-            child = node(tuple(inside), depth + 1)
+        for segment, part in sorted(_segments(names, depth), key=lambda item: natural(item[0])):
+            rest = itemgetter(slice(len(segment) + 1, None))
+            child = node(tuple(map(rest, names[part])), found[part], depth + 1)
             if segment.isdecimal() and len(segment) < 18 and str(int(segment)) == segment:
                 numbered.setdefault(child, []).append(int(segment))
             else:
                 children.append((segment, 1, child))
         runs = [
-            (f"{{{write_indices(found)}}}" if found[1:] else str(found[0]), len(found), child)
-            for child, found in numbered.items()
+            (f"{{{write_indices(run)}}}" if run[1:] else str(run[0]), len(run), child)
+            for child, run in numbered.items()
         ]
         size = sum(count * child.bytes for _, count, child in runs + children)
         return _Node(leaf, (*runs, *children), size + (leaf.bytes if leaf else 0))
 
-    return _rows(node(tuple((f".{name}", leaf) for name, leaf in leaves), 0), "", 1)
+    # With a dot after every segment, sorting brings together all that is beneath one.
+    dotted = {f"{name}.": leaf for name, leaf in leaves.items()}
+    ordered = tuple(sorted(dotted))
+    return _rows(node(ordered, tuple(map(dotted.__getitem__, ordered)), 0), "", 1)
 
 
-def _by_next_segment(members: _Members, depth: int) -> dict[str, list[tuple[str, Leaf]]]:
-    """Segments that all members share are taken at once, short of a number, which may fold."""
-    names = [rest for rest, _ in members if rest]
-    shared = _PLAIN_SEGMENTS.match(os.path.commonprefix(names))  # noqa: RUF071
-    start = shared.end() - 1 if shared else 1
-    groups: dict[str, list[tuple[str, Leaf]]] = {}
-    for rest, leaf in members:
-        if rest:
-            cut = rest.find(".", start) if depth < _MAX_DEPTH else -1
-            segment, rest = (rest[1:], "") if cut < 0 else (rest[1:cut], rest[cut:])
-            groups.setdefault(segment, []).append((rest, leaf))
-    return {segment: groups[segment] for segment in sorted(groups, key=natural)}
+def _segments(names: Sequence[str], depth: int) -> Iterator[tuple[str, slice]]:
+    """Each first segment of some sorted names, and which of them start with it."""
+    start = int(names[:1] == ("",))
+    while start < len(names):
+        if depth < _MAX_DEPTH:
+            segment = names[start].partition(".")[0]
+            stop = bisect_left(names, f"{segment}/", start)  # the character after the dot
+        else:
+            segment, stop = names[start][:-1], start + 1
+        yield segment, slice(start, stop)
+        start = stop
 
 
 def _rows(node: _Node, indent: str, times: int) -> Iterator[Row]:
@@ -100,7 +98,7 @@ def describe(checkpoint: Checkpoint) -> str:
 
     leaves = {name: leaf(name) for name in checkpoint}
     size = sum({checkpoint[name]: leaf.bytes for name, leaf in leaves.items()}.values())
-    rows = list(fold(leaves.items()))
+    rows = list(fold(leaves))
     width = max((len(row.label) for row in rows[:_REPR_ROWS]), default=0)
     totals = f"{counted(len(leaves), 'tensor')}, {human_size(size)}"
     lines = [f"<Checkpoint {checkpoint.input.name}: {totals}>"]

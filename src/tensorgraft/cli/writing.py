@@ -123,7 +123,8 @@ def writes(function: Function | None = None, *, required: bool = True) -> Any:
 def _render(report: Report) -> None:
     lines = []
     for name, dtype, shape, origin, changed in report.listing:
-        source = "" if origin == [name] else f" <- {some(origin, 3)}" if origin else " (new)"
+        sources = origin[0] if len(origin) == 1 else some(origin, 3) or "nothing"
+        source = "" if sources == name else f" <- {sources}"
         lines.append(f"{name}{source}" + (f"  {dtype} {list(shape)}" if changed else ""))
     screen.lines(lines)
     for key, old, new in report.config_changes:

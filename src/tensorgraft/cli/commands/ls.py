@@ -71,7 +71,7 @@ def _leaf(row: Listed) -> tree.Leaf:
 
 
 def _tree(rows: Sequence[Listed]) -> None:
-    screen.table((_cells(*row) for row in tree.fold((r.name, _leaf(r)) for r in rows)), "<<<>")
+    screen.table((_cells(*row) for row in tree.fold({r.name: _leaf(r) for r in rows})), "<<<>")
 
 
 def _flat(rows: Sequence[Listed], indent: str = "") -> None:
