@@ -37,7 +37,7 @@ def command(
     component: str | None,
     **options: Any,
 ) -> None:
-    """Keep a part: the tensors that match, or a component that loads alone.
+    """Keep the tensors that match, or a component that loads alone.
 
     Without -o, the output is named after the pattern, in the current folder.
     """

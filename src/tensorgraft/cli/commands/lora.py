@@ -106,7 +106,7 @@ def _restore(session: Session, writer: Writer, record: str, into: str, **given: 
 command = click.Group(
     "lora",
     [_info, _merge, lora_extract.command, _capture, _check, _restore],
-    help="Merge and extract LoRA adapters; capture and restore those of experts.",
+    help="Merge, extract, capture and restore LoRA adapters.",
     epilog="\b\nExample:\n  tensorgraft lora merge model/ adapter/ -o merged/",
 )
 
