@@ -97,36 +97,18 @@ def test_nothing_is_published_when_one_file_fails(cluster, llama, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["llama", "marker"]
 
 
+def convert_both_ways(cli, source, here, on_ray):
+    arguments = ["convert", source, "--dtype", "bf16", "-o"]
+    cli(*arguments, here)
+    python("-m", "tensorgraft", *arguments, on_ray, "--ray", "local")
+
+
 def test_local_starts_its_own_cluster(cli, llama, tmp_path):
-    cli("convert", llama, "--dtype", "bf16", "-o", tmp_path / "a")
-    python(
-        "-m",
-        "tensorgraft",
-        "convert",
-        llama,
-        "--dtype",
-        "bf16",
-        "-o",
-        tmp_path / "b",
-        "--ray",
-        "local",
-    )
+    convert_both_ways(cli, llama, tmp_path / "a", tmp_path / "b")
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
 
 def test_workers_write_to_an_object_store(cli, llama, s3):
-    cli("convert", llama, "--dtype", "bf16", "-o", s3.url("a/"))
-    python(
-        "-m",
-        "tensorgraft",
-        "convert",
-        llama,
-        "--dtype",
-        "bf16",
-        "-o",
-        s3.url("b/"),
-        "--ray",
-        "local",
-    )
+    convert_both_ways(cli, llama, s3.url("a/"), s3.url("b/"))
     assert len(s3.objects("a")) > 4
     assert s3.objects("a") == s3.objects("b")

@@ -1,11 +1,11 @@
-"""Which local outputs may be written, decided before any byte is."""
+"""Which outputs may be written, decided before any byte is."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorgraft.errors import OutputError
 from tensorgraft.plan import Plan
@@ -48,22 +48,45 @@ def check_place(output: str, plan: Plan, force: bool) -> None:
         )
     if not os.path.isdir(parent := _nearest_parent(path)):
         raise OutputError(f"cannot write {output}: {parent} is a file, not a folder")
-    for name in plan.conflicts:
-        if os.path.lexists(os.path.join(os.path.dirname(path), name)):
-            raise OutputError(
-                f"{output} would lie beside {name}, and a loader would silently take one of them"
-                "\n  write the whole folder, or choose another name"
-            )
-    if os.path.exists(path) and os.path.isdir(path) != bool(plan.folder):
+    is_folder = os.path.isdir(path)
+    check_occupant(
+        output,
+        plan,
+        force,
+        beside=lambda name: os.path.lexists(os.path.join(os.path.dirname(path), name)),
+        other_kind=os.path.exists(path) and is_folder != bool(plan.folder),
+        occupied=is_occupied(path),
+        inside=files_in(path) if is_folder and os.listdir(path) else None,
+    )
+
+
+def check_occupant(
+    output: str,
+    plan: Plan,
+    force: bool,
+    *,
+    beside: Callable[[str], object],
+    other_kind: bool,
+    occupied: bool,
+    inside: Iterable[str] | None,
+) -> None:
+    """The rules for what is already at an output, on a disk or in an object store.
+
+    `beside` says whether a file of some name lies next to it, `other_kind` whether it is a file
+    in place of a folder or the reverse, and `inside` names the files of a folder that is not empty.
+    """
+    for name in filter(beside, plan.conflicts):
+        raise OutputError(
+            f"{output} would lie beside {name}, and a loader would silently take one of them"
+            "\n  write the whole folder, or choose another name"
+        )
+    if other_kind:
         found, wanted = ("file", "folder") if plan.folder else ("folder", "file")
         raise OutputError(f"{output} is a {found}, and this output is a {wanted}")
-    if not is_occupied(path):
-        return
-    if not force:
+    if occupied and not force:
         raise OutputError(f"{output} already exists; use --force to replace it")
-    if plan.folder and os.path.isdir(path) and os.listdir(path):
-        if not any(map(plan.folder.is_model, files_in(path))):
-            raise OutputError(f"{output} holds no model, so --force will not replace it")
+    if plan.folder and inside is not None and not any(map(plan.folder.is_model, inside)):
+        raise OutputError(f"{output} holds no model, so --force will not replace it")
 
 
 def check_space(output: str, size: int, shared: Callable[[], int] = lambda: 0) -> None:

@@ -19,8 +19,9 @@ import xxhash
 
 from tensorgraft import storage
 from tensorgraft.engine import verifying
+from tensorgraft.engine.destination import check_occupant
 from tensorgraft.engine.spans import SPAN_BYTES, Span, needs_crcs, spans
-from tensorgraft.engine.writing import Receipt
+from tensorgraft.engine.writing import Receipt, check_size
 from tensorgraft.errors import Error, OutputError, VerificationError
 from tensorgraft.plan import Late, OutputFile, Plan, end_to_end
 from tensorgraft.storage import Extent, buckets
@@ -114,25 +115,21 @@ def _checked(output: str, plan: Plan, force: bool) -> _Place:
     bucket, key = _parse(output)
     file = bucket.find(key) if key else None
     inside = {n: f for n, f in bucket.files(key).items() if not n.startswith(f"{_STAGE}/")}
-    if (file and file.size) if plan.folder else inside:
-        found, wanted = ("file", "folder") if plan.folder else ("folder", "file")
-        raise OutputError(f"{output} is a {found}, and this output is a {wanted}")
     if plan.folder:
         place = _Place(bucket, key, posixpath.join(key, _STAGE), inside)
     else:
         parent, name = posixpath.split(key)
         stage = posixpath.join(parent, f".{name}{_STAGE}")
         place = _Place(bucket, parent, stage, {name: file} if file else {})
-    for name in plan.conflicts:
-        if bucket.find(place.key(name)):
-            raise OutputError(
-                f"{output} would lie beside {name}, and a loader would silently take one of them"
-                "\n  write the whole folder, or choose another name"
-            )
-    if place.found and not force:
-        raise OutputError(f"{output} already exists; use --force to replace it")
-    if place.found and plan.folder and not any(map(plan.folder.is_model, place.found)):
-        raise OutputError(f"{output} holds no model, so --force will not replace it")
+    check_occupant(
+        output,
+        plan,
+        force,
+        beside=lambda name: bucket.find(place.key(name)),
+        other_kind=bool((file and file.size) if plan.folder else inside),
+        occupied=bool(place.found),
+        inside=place.found or None,
+    )
     return place
 
 
@@ -193,11 +190,7 @@ def _content(
             data, counts = made.pop()
             if span.offset in late:
                 data += late[span.offset].make(crcs)
-            if len(data) != span.size:
-                raise VerificationError(
-                    f"{span.name or file.name} gave {len(data):,} bytes "
-                    f"where {span.size:,} were planned"
-                )
+            check_size(span, len(data), file.name)
             receipt.add(
                 span, xxhash.xxh3_128_digest(data), _crc(data) if with_crc else None, counts
             )

@@ -158,9 +158,13 @@ def _write_span(path: str, span: Span, with_crc: bool) -> tuple[bytes, int | Non
                 chunk, offset = chunk[count:], offset + count
     finally:
         os.close(descriptor)
-    if offset - span.offset != span.size:
-        raise VerificationError(
-            f"{span.name or os.path.basename(path)} gave {offset - span.offset:,} bytes "
-            f"where {span.size:,} were planned"
-        )
+    check_size(span, offset - span.offset, os.path.basename(path))
     return state.digest(), crc if with_crc else None
+
+
+def check_size(span: Span, size: int, file_name: str) -> None:
+    """Fail if a span has not given the number of bytes that the plan has room for."""
+    if size != span.size:
+        raise VerificationError(
+            f"{span.name or file_name} gave {size:,} bytes where {span.size:,} were planned"
+        )

@@ -12,12 +12,12 @@ from tensorgraft import storage
 from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import FormatError, InputError, refuse
-from tensorgraft.formats.options import ReadOptions
+from tensorgraft.formats.options import MAX_AXES, ReadOptions
 from tensorgraft.formats.pickle.nodes import Call, Global, attributes, members
 from tensorgraft.formats.pickle.reading import MAX_BYTES, MAX_DEPTH, Invalid, loads
 from tensorgraft.formats.pytorch import containers
 from tensorgraft.formats.pytorch.reading import checkpoint_of
-from tensorgraft.formats.pytorch.tensors import DTYPES, MAX_AXES, Located, Saved, is_size
+from tensorgraft.formats.pytorch.tensors import DTYPES, Located, Saved, is_size
 from tensorgraft.formats.zip.reading import Archive
 from tensorgraft.storage import Extent, Folder, Memory, Source
 from tensorgraft.tensor import Stored, Tensor, views

@@ -13,7 +13,7 @@ from tensorgraft.dtypes import DType
 from tensorgraft.envelope import Envelope
 from tensorgraft.errors import FormatError, OutputError, refuse
 from tensorgraft.formats.endian import swapped
-from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
+from tensorgraft.formats.options import MAX_AXES, ReadOptions, WriteOptions, envelope_losses
 from tensorgraft.formats.zip import writing as zip_writing
 from tensorgraft.formats.zip.reading import Archive
 from tensorgraft.plan import OutputFile, Plan
@@ -22,7 +22,6 @@ from tensorgraft.tensor import Stored, Tensor, boxes
 from tensorgraft.text import some
 
 MAX_HEADER_BYTES = 10_000  # as in NumPy
-MAX_AXES = 32
 
 _SUFFIX, _MAGIC = ".npy", b"\x93NUMPY"
 _USUAL_HEADERS = 512

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tensorgraft.checkpoint import Checkpoint
 from tensorgraft.text import some
 
+MAX_AXES = 32  # of a tensor in any format
+
 
 class ReadOptions(NamedTuple):
     root: str | None = None

@@ -14,7 +14,7 @@ from tensorgraft.checkpoint import Checkpoint, Input
 from tensorgraft.dtypes import DType
 from tensorgraft.errors import FormatError, OutputError, refuse
 from tensorgraft.formats import naming
-from tensorgraft.formats.options import ReadOptions, WriteOptions, envelope_losses
+from tensorgraft.formats.options import MAX_AXES, ReadOptions, WriteOptions, envelope_losses
 from tensorgraft.jsontext import refuse_excess
 from tensorgraft.plan import OutputFile, Piece, Plan, end_to_end
 from tensorgraft.storage import Extent, Source
@@ -23,7 +23,6 @@ from tensorgraft.text import some
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 500_000  # in one file
-MAX_AXES = 32
 METADATA = "__metadata__"
 _PAGE = 4096
 _WORTH_CLONING = 1024 * 1024

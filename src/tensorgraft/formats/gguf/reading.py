@@ -15,7 +15,7 @@ from tensorgraft.formats import naming
 from tensorgraft.formats.gguf import pairs
 from tensorgraft.formats.gguf.cursor import Cursor
 from tensorgraft.formats.gguf.pairs import Pairs, Value
-from tensorgraft.formats.options import ReadOptions
+from tensorgraft.formats.options import MAX_AXES, ReadOptions
 from tensorgraft.shards import Shards
 from tensorgraft.storage import Folder, Source
 from tensorgraft.tensor import Stored, Tensor
@@ -23,7 +23,6 @@ from tensorgraft.text import counted, some
 
 MAX_TENSORS = 1_000_000
 MAX_PAIRS = 100_000
-MAX_AXES = 32
 
 # A type's number is its position; None is a type that ggml has withdrawn.
 _TYPES = (

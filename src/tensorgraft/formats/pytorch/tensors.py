@@ -11,13 +11,13 @@ from typing import Any
 from tensorgraft.deferred import np
 from tensorgraft.dtypes import DType
 from tensorgraft.formats.endian import swapped
+from tensorgraft.formats.options import MAX_AXES
 from tensorgraft.formats.pickle.nodes import ORDERED_DICT, Call, Global, Persistent
 from tensorgraft.formats.pickle.reading import Invalid
 from tensorgraft.storage import Extent
 from tensorgraft.tensor import Promised, Stored, Tensor, boxes
 from tensorgraft.tensor.boxes import Shape
 
-MAX_AXES = 32
 MAX_EXPANDED_BYTES = 16_000_000_000  # of a view that repeats the elements of its storage
 
 Locate = Callable[[str], Extent]  # finds a storage by its key
